@@ -1,0 +1,1 @@
+"""Private parts that the callbacks and the bases share."""

@@ -1,0 +1,89 @@
+"""Every use of Lightning's private attributes. Each function has a test of its own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins import Precision
+from torchmetrics import Metric
+
+
+def running_hook(module: LightningModule) -> str | None:
+    """The name of the hook or step that Lightning is calling, on the module or a callback."""
+    return module._current_fx_name
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether the current training batch ends without an optimizer step."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def was_given_precision_plugin(trainer: Trainer) -> bool:
+    """Whether the user passed a plugin, even one that equals the default."""
+    connector = trainer._accelerator_connector
+    return (
+        connector._precision_plugin_flag is not None
+        or trainer.precision_plugin is not connector.precision_plugin
+    )
+
+
+def build_precision_plugin(trainer: Trainer, precision: Any) -> Precision:
+    """The plugin that `Trainer(precision=precision)` would have chosen for this strategy."""
+    connector = trainer._accelerator_connector
+    original, connector._precision_flag = connector._precision_flag, precision
+    try:
+        return connector._check_and_init_precision()
+    finally:
+        connector._precision_flag = original
+
+
+def logged_metric_object(trainer: Trainer, name: str) -> Metric | None:
+    """The Metric that the running loop passed to `self.log` under this name, if it passed one."""
+    for result in (trainer._results or {}).values():
+        if result.meta.name == name and not result.is_tensor:
+            return result.value
+    return None
+
+
+def add_loader_scores(trainer: Trainer, loader: int, scores: Mapping[str, Any]) -> None:
+    """Adds scores to one loader's results, which `self.log` can't do at an epoch's end."""
+    results = trainer._evaluation_loop._logged_outputs
+    results[min(loader, len(results) - 1)].update(scores)
+
+
+def checkpoint_settings(callback: Any) -> tuple[Any, ...]:
+    """The constructor arguments of a ModelCheckpoint, for telling it from a default one."""
+    public = ("dirpath", "filename", "verbose", "save_last", "save_top_k", "save_on_exception")
+    return (
+        callback.state_key,
+        *(getattr(callback, name) for name in public),
+        callback.save_weights_only,
+        callback.auto_insert_metric_name,
+        callback._save_on_train_epoch_end,
+        callback._enable_version_counter,
+    )
+
+
+def summary_settings(callback: Any) -> tuple[Any, ...]:
+    """The constructor arguments of a ModelSummary, for telling it from a default one."""
+    return callback._max_depth, callback._summarize_kwargs
+
+
+def logging_step(trainer: Trainer) -> int:
+    """The step under which Lightning logs now. Some loggers drop a step that goes backwards."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def has_trainer(module: LightningModule) -> bool:
+    """Whether a Trainer is attached. Asking for `module.trainer` raises when none is."""
+    return module._trainer is not None
+
+
+def is_logging_step(trainer: Trainer) -> bool:
+    """Whether what is logged for this training batch will reach the loggers."""
+    return trainer._logger_connector.should_update_logs and not trainer.barebones
+
+
+def subcommand_parser(cli: Any, subcommand: str | None) -> Any:
+    """A LightningCLI's parser for one subcommand, or its only parser if it has none."""
+    return cli._parser(subcommand)

@@ -1,0 +1,59 @@
+"""Watching every module call without attaching anything to the modules."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import (
+    register_module_forward_hook,
+    register_module_forward_pre_hook,
+)
+
+
+class ModuleHooks:
+    """A pair of global forward hooks that can be switched on and off.
+
+    Hooks on a module itself would be copied and pickled with it, and would turn off the fast path
+    of transformer layers, which changes their results. Global hooks do neither. They are not
+    called for layers inside compiled code.
+    """
+
+    def __init__(
+        self,
+        before: Callable[[nn.Module, tuple[Any, ...]], None],
+        after: Callable[[nn.Module, tuple[Any, ...], Any], None],
+    ) -> None:
+        # Kept out of compiled code, where a hook with side effects would break the graph.
+        def call_before(module: nn.Module, args: tuple[Any, ...]) -> None:
+            if not torch.compiler.is_compiling():
+                before(module, args)
+
+        def call_after(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+            if not torch.compiler.is_compiling():
+                after(module, args, output)
+
+        handles = (
+            register_module_forward_pre_hook(call_before),
+            register_module_forward_hook(call_after, always_call=True),
+        )
+        # The same keys go back in each time, because new ones would make compiled code recompile.
+        self._slots: list[tuple[Any, int, Any]] = []
+        for handle, hook in zip(handles, (call_before, call_after), strict=True):
+            self._slots.append((handle.hooks_dict_ref(), handle.id, hook))
+        self._handles = handles
+        self.switch_off()
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+
+    def switch_on(self) -> None:
+        for hooks, key, hook in self._slots:
+            hooks[key] = hook
+
+    def switch_off(self) -> None:
+        for hooks, key, _ in self._slots:
+            hooks.pop(key, None)
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()

@@ -1,0 +1,269 @@
+"""Keeps the best and the latest state of a run."""
+
+import math
+import os
+import uuid
+from pathlib import Path
+from typing import Any, Literal
+from weakref import proxy
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from typing_extensions import override
+
+from lit_guide.callbacks._support import internals, lineage, monitor, run_folder
+from lit_guide.callbacks._support.checkpoint_file import check_reads, stamp, stamped
+from lit_guide.callbacks._support.errors import InputError, check_choice, check_integer
+from lit_guide.callbacks._support.namespaces import ModelCheckpoint
+from lit_guide.callbacks._support.output import say
+
+
+class Checkpoint(ModelCheckpoint):
+    """Writes best.ckpt when the monitor improves, and last.ckpt after every epoch.
+
+    Args:
+        dirpath: The folder to write to. A fresh run refuses one that holds checkpoints.
+            None takes a new numbered folder.
+        monitor: The logged score that picks the best. None takes the module's `monitor`, or else
+            "val_loss". With several validation loaders, the first counts.
+        mode: "min" or "max". None asks the metric's `higher_is_better`, and takes "min" for a
+            name that ends in "loss".
+        every_n_steps: Also write last.ckpt after every so many optimizer steps.
+    """
+
+    monitor: str
+    # The command adds a Checkpoint to plain modules too, which never promised a val_loss.
+    _insists_on_monitor = True
+
+    def __init__(
+        self,
+        dirpath: str | Path | None = None,
+        monitor: str | None = None,
+        mode: Literal["min", "max"] | None = None,
+        every_n_steps: int | None = None,
+    ) -> None:
+        check_choice("mode", mode, ("min", "max", None))
+        if every_n_steps is not None:
+            check_integer("every_n_steps", every_n_steps, minimum=1)
+        super().__init__(dirpath, monitor=monitor or "val_loss", mode=mode or "min", save_last=True)
+        self.every_n_steps = every_n_steps
+        self._given_dirpath = None if self.dirpath is None else str(self.dirpath)
+        self._given_monitor = monitor
+        self._given_mode = mode
+        self._knows_mode = False
+        self._home: lineage.Home | None = None
+        self._resumed_id: str | None = None
+        self._judged: torch.Tensor | None = None
+        self._has_validated = False
+        self._step_of_last = 0
+
+    @property
+    @override
+    def state_key(self) -> str:
+        # The inherited key holds the mode, which is only worked out during the run.
+        return f"lit_guide.Checkpoint({self._given_monitor or ''})"
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        check_reads(trainer)
+        modules_monitor = getattr(pl_module, "monitor", None)
+        self.monitor = self._given_monitor or (
+            modules_monitor if isinstance(modules_monitor, str) else "val_loss"
+        )
+        self._knows_mode = self._has_validated = False
+        self._resumed_id = None
+        if stage == "fit" and trainer.global_step == 0:
+            self._home = None
+
+    @override
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._resumed_id = stamped(checkpoint).get("run", {}).get("id")
+        if trainer.state.fn == "fit" and _is_resuming(trainer):
+            self._home = None
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores nothing: the best score is read from best.ckpt, which may be the newer file."""
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.strategy.restore_checkpoint_after_setup:
+            self._settle(trainer)
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._settle(trainer)
+        self._step_of_last = trainer.global_step
+        if self._writes_last_only(trainer) and not _is_dev_run(trainer):
+            say(trainer, "There is no validation, so only last.ckpt is written.")
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        every = self.every_n_steps
+        due = every is not None and trainer.global_step // every > self._step_of_last // every
+        if due and not _is_epochs_last_batch(trainer):
+            self._save_last(trainer)
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            return
+        # Now, because the Metric objects that validation logged are out of reach later.
+        self._learn_mode(trainer, pl_module)
+        if trainer.sanity_checking:
+            if _would_have_logged(trainer, pl_module, self.monitor):
+                self._require_score(trainer)
+            return
+        self._has_validated = True
+        if not _is_epochs_last_batch(trainer):
+            if monitor.needs_validation(self.monitor):
+                self._require_score(trainer)
+            self._save_if_best(trainer)
+            if not (pl_module.automatic_optimization and internals.is_accumulating(trainer)):
+                self._save_last(trainer)
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # last.ckpt is written whatever is wrong with the monitor, so the epoch isn't lost.
+        try:
+            self._learn_mode(trainer, pl_module)
+            if not self._writes_last_only(trainer):
+                if self._has_validated or not monitor.has_validation(trainer):
+                    self._require_score(trainer)
+                self._save_if_best(trainer)
+        except InputError:
+            self._save_last(trainer)
+            raise
+        self._save_last(trainer)
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._judged is not None and not self.best_model_path and not _is_dev_run(trainer):
+            say(trainer, f"{self.monitor} was never finite, so there is no best.ckpt.")
+
+    @override
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._home is not None:
+            best = None if self.best_model_score is None else float(self.best_model_score)
+            record = {"id": self._home.run_id, "monitor": self.monitor, "best_score": best}
+            datamodule = trainer.datamodule  # type: ignore[attr-defined]
+            stamp(checkpoint, run=record, classes=lineage.run_classes(pl_module, datamodule))
+
+    def _settle(self, trainer: Trainer) -> None:
+        """Picks the folder on rank 0, and tells every rank of it or of the refusal."""
+        if self._home is not None or _is_dev_run(trainer):
+            return
+        outcome: lineage.Home | InputError | None = None
+        if trainer.is_global_zero:
+            try:
+                outcome = self._find_home(trainer)
+            except InputError as refusal:
+                outcome = refusal
+        outcome = trainer.strategy.broadcast(outcome)
+        if isinstance(outcome, InputError):
+            raise outcome
+        assert outcome is not None
+        self._home, self.dirpath, self._judged = outcome, outcome.folder, None
+        last = os.path.join(outcome.folder, run_folder.LAST)
+        self.last_model_path = last if run_folder.exists(last) else ""
+        self._record_best(outcome.best_score)
+
+    def _find_home(self, trainer: Trainer) -> lineage.Home:
+        if self._resumed_id is None or not _is_resuming(trainer):
+            return lineage.fresh_home(trainer, uuid.uuid4().hex, self._given_dirpath)
+        resumed = str(trainer.ckpt_path)
+        origin = os.path.dirname(resumed if "://" in resumed else os.path.abspath(resumed))
+        return lineage.resumed_home(
+            trainer, self._resumed_id, self.monitor, self._given_dirpath, origin
+        )
+
+    def _writes_last_only(self, trainer: Trainer) -> bool:
+        return monitor.needs_validation(self.monitor) and not monitor.has_validation(trainer)
+
+    def _require_score(self, trainer: Trainer) -> None:
+        if self._insists_on_monitor and monitor.logged_score(trainer, self.monitor) is None:
+            raise monitor.not_logged(self.monitor, trainer.callback_metrics)
+
+    def _learn_mode(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._knows_mode or monitor.logged_score(trainer, self.monitor) is None:
+            return
+        mode = self._given_mode or monitor.known_direction(pl_module, self.monitor)
+        if mode is None:
+            raise monitor.unknown_direction(self.monitor)
+        self.mode, self._knows_mode = mode, True
+
+    def _save_if_best(self, trainer: Trainer) -> None:
+        logged = monitor.logged_score(trainer, self.monitor)
+        # Lightning keeps showing the same tensor until the score is logged again.
+        if logged is None or logged is self._judged:
+            return
+        self._judged = logged
+        score = trainer.strategy.broadcast(float(logged))
+        self.current_score = torch.tensor(score, dtype=torch.float64)
+        if not math.isfinite(score) or _is_dev_run(trainer):
+            return
+        best = self.best_model_score
+        if best is None or (score < float(best) if self.mode == "min" else score > float(best)):
+            self._record_best(score)
+            self._save(trainer, self.best_model_path)
+
+    def _record_best(self, score: float | None) -> None:
+        if score is None:
+            self.best_model_score, self.best_model_path, self.best_k_models = None, "", {}
+        else:
+            self.best_model_score = self.kth_value = torch.tensor(score, dtype=torch.float64)
+            self.best_model_path = os.path.join(str(self.dirpath), run_folder.BEST)
+            self.best_k_models = {self.best_model_path: self.best_model_score}
+        self.kth_best_model_path = self.best_model_path
+
+    def _save_last(self, trainer: Trainer) -> None:
+        if not _is_dev_run(trainer):
+            self._step_of_last = trainer.global_step
+            self.last_model_path = os.path.join(str(self.dirpath), run_folder.LAST)
+            self._save(trainer, self.last_model_path)
+
+    def _save(self, trainer: Trainer, path: str) -> None:
+        trainer.save_checkpoint(path, weights_only=False)
+        if trainer.is_global_zero:
+            for logger in trainer.loggers:
+                logger.after_save_checkpoint(proxy(self))
+
+
+def _is_dev_run(trainer: Trainer) -> bool:
+    return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+
+
+def _is_resuming(trainer: Trainer) -> bool:
+    # Lightning's Tuner also restores a checkpoint, from a hidden file that it then deletes.
+    name = os.path.basename(str(trainer.ckpt_path or ""))
+    return bool(name) and not name.startswith((".lr_find_", ".scale_batch_size_"))
+
+
+def _is_epochs_last_batch(trainer: Trainer) -> bool:
+    """Saves that fall here wait for the epoch's end, which is the better point to resume from."""
+    return (
+        trainer.is_last_batch
+        or trainer.fit_loop.batch_idx + 1 == trainer.num_training_batches
+        or trainer.global_step == trainer.max_steps
+    )
+
+
+def _would_have_logged(trainer: Trainer, pl_module: LightningModule, name: str) -> bool:
+    """Whether the sanity check is enough to tell that nothing logs this name.
+
+    Costly scores are often left out of the sanity check, by code at the end of validation.
+    """
+    owners = [type(pl_module), *map(type, trainer.callbacks)]  # type: ignore[attr-defined]
+    hooks = ("on_validation_epoch_end", "on_validation_end")
+    libraries = ("lightning.", "pytorch_lightning.", "lit_guide.")
+    return (
+        monitor.needs_validation(name)
+        and bool(trainer.callback_metrics)
+        and all(getattr(o, hook).__module__.startswith(libraries) for o in owners for hook in hooks)
+    )

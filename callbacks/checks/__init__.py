@@ -1,0 +1,1 @@
+"""The guard's rules, one file per family, and what runs them. All of it is private."""

@@ -1,0 +1,40 @@
+"""Finding the user's line behind a module call."""
+
+import dis
+import os
+import sys
+from dataclasses import dataclass
+from types import FrameType
+
+_LIBRARIES = ("torch.", "lightning.", "pytorch_lightning.", "lit_guide.", "contextlib")
+
+
+@dataclass(frozen=True)
+class CallSite:
+    """The line that started a forward pass."""
+
+    text: str
+    discards_result: bool
+
+
+def find_call_site() -> CallSite | None:
+    """Returns the user's frame just outside the outermost module call on the stack."""
+    caller: FrameType | None = None
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module.endswith(("trainer.call", "strategies.strategy")):
+            break
+        if module == "torch.nn.modules.module":
+            caller = None
+        elif caller is None and not module.startswith(_LIBRARIES):
+            caller = frame
+        frame = frame.f_back
+    if caller is None:
+        return None
+    code = caller.f_code
+    following = next((i for i in dis.get_instructions(code) if i.offset > caller.f_lasti), None)
+    return CallSite(
+        text=f"{os.path.basename(code.co_filename)}:{caller.f_lineno}, in {code.co_name}",
+        discards_result=following is not None and following.opname == "POP_TOP",
+    )
