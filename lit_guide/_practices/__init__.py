@@ -1,0 +1,1 @@
+"""The private parts behind GuideModule, one practice per file."""

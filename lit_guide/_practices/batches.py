@@ -1,0 +1,125 @@
+"""Reading batches, and checking what `step` returned for them."""
+
+import dataclasses
+import inspect
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_guide.callbacks._support.errors import InputError, is_number, suggestion
+from lit_guide.step_output import StepOutput
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def batch_size(batch: Any) -> int | None:
+    """The length of the outermost tensor, or else of a list of texts or numbers."""
+    waiting, listed = deque([batch]), None
+    while waiting:
+        item = waiting.popleft()
+        if hasattr(item, "num_graphs"):
+            return int(item.num_graphs)
+        if getattr(item, "ndim", 0) > 0:
+            return int(item.size(0) if isinstance(item, Tensor) else item.shape[0])
+        if isinstance(item, Mapping):
+            waiting.extend(item.values())
+        elif dataclasses.is_dataclass(item):
+            waiting.extend(getattr(item, field.name) for field in dataclasses.fields(item))
+        elif isinstance(item, tuple | list) and item:
+            if listed is None and isinstance(item[0], str | bytes | int | float):
+                listed = len(item)
+            waiting.extend(item)
+    return listed
+
+
+def complete_output(returned: Any, batch: Any, module: Any, stage: str) -> StepOutput:
+    """Returns `step`'s result with a scalar loss and a plain count, or says what is wrong."""
+    output = returned if isinstance(returned, StepOutput) else StepOutput(returned)
+    loss, step = output.loss, f"{type(module).__name__}.step"
+    if not isinstance(loss, Tensor):
+        got = "None" if loss is None else f"a {type(loss).__name__}"
+        raise InputError(
+            f"{step} returned {got}. Return the batch's mean loss as a scalar tensor, without "
+            ".item(), or StepOutput(loss, preds, target)."
+        )
+    if loss.numel() != 1:
+        raise InputError(
+            f"{step} returned a loss of shape {list(loss.shape)}, not a scalar. Return the batch's "
+            "mean, such as loss.mean()."
+        )
+    if stage == "train" and module.automatic_optimization and not loss.requires_grad:
+        raise InputError(
+            f"{step} returned a loss that depends on no trainable parameter. Compute it from the "
+            "model's output without .detach(), .item() or no_grad, and unfreeze what should train."
+        )
+    count = batch_size(batch) if output.count is None else output.count
+    if count is None:
+        raise InputError(
+            f"Can't tell how many samples this {type(batch).__name__} holds. "
+            "Return StepOutput(loss, count=...) from `step`."
+        )
+    if isinstance(count, Tensor) and count.numel() == 1:
+        count = count.item()
+    if not is_number(count) or not count >= 0:
+        raise InputError(f"{step} returned count={count!r}. Give one number, of at least 0.")
+    # A mean over nothing is NaN, which mustn't pass for a diverged run.
+    loss = loss if count else torch.nan_to_num(loss) * 0
+    return StepOutput(loss.squeeze() if loss.ndim else loss, output.preds, output.target, count)
+
+
+def missing_step(module: nn.Module) -> InputError:
+    return InputError(
+        f"{type(module).__name__} has no `step`. Define step(self, batch) and return the batch's "
+        "mean loss."
+    )
+
+
+def task_target(batch: Any, target_key: str) -> Tensor:
+    if isinstance(batch, Mapping):
+        if target_key not in batch:
+            raise InputError(
+                f"The batch has no {target_key!r}, only {', '.join(map(str, batch))}."
+                f"{suggestion(target_key, map(str, batch))} Name the target with target_key=."
+            )
+        target = batch[target_key]
+    elif isinstance(batch, tuple | list) and len(batch) == 2:
+        target = batch[1]
+    else:
+        size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
+        raise InputError(
+            f"The batch is a {type(batch).__name__}{size}. Make each sample an (input, target) "
+            "pair or a mapping, or subclass GuideModule and write `step`."
+        )
+    if not isinstance(target, Tensor):
+        raise InputError(
+            f"The batch's target is a {type(target).__name__}, not a tensor. Have the dataset "
+            "return numbers, with each class name mapped to an index."
+        )
+    return target
+
+
+def task_arguments(batch: Any, target_key: str) -> Arguments:
+    inputs = batch[0] if isinstance(batch, tuple | list) else batch
+    if isinstance(inputs, Mapping):
+        return (), {key: value for key, value in inputs.items() if key != target_key}
+    return (inputs,), {}
+
+
+def forward_arguments(module: nn.Module, batch: Any) -> Arguments:
+    """The parts of a batch that the user's own `forward` asks for."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    required = [p.name for p in named if p.default is p.empty]
+    if required == ["batch"]:
+        return (batch,), {}
+    if isinstance(batch, tuple | list):
+        return tuple(batch[: max(len(required), 1)]), {}
+    if isinstance(batch, Mapping) and all(name in batch for name in required):
+        if any(p.kind is p.VAR_KEYWORD for p in parameters):
+            return task_arguments(batch, "labels")
+        if wanted := {p.name: batch[p.name] for p in named if p.name in batch}:
+            return (), wanted
+    return (batch,), {}

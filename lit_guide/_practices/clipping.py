@@ -1,0 +1,74 @@
+"""Clips true gradients, also where Lightning refuses to."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.optim import Optimizer
+
+from lit_guide._practices.accumulation import can_weight
+from lit_guide.callbacks._support.errors import InputError
+from lit_guide.callbacks._support.output import say
+
+
+def clipping_obstacle(trainer: Trainer, module: LightningModule) -> str | None:
+    """What stands in the way of clipping, as far as can be seen before the first step."""
+    if not module.automatic_optimization:
+        return "manual optimization"
+    by_norm = trainer.gradient_clip_algorithm != "value"
+    if by_norm and isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy):
+        return "sharded parameters"
+    embeddings = (m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    if any(layer.sparse and layer.weight.requires_grad for layer in embeddings):
+        return "sparse gradients"
+    return None
+
+
+def loss_scaler(trainer: Trainer) -> Any:
+    return getattr(trainer.precision_plugin, "scaler", None)
+
+
+def unscale_for_fused(trainer: Trainer, optimizer: Optimizer) -> None:
+    """Unscales where Lightning leaves that to the optimizer, so that hooks see true gradients."""
+    scaler = loss_scaler(trainer)
+    if scaler is None or not getattr(optimizer, "_step_supports_amp_scaling", False):
+        return
+    if any(p.grad is not None for group in optimizer.param_groups for p in group["params"]):
+        scaler.unscale_(optimizer)
+
+
+class Clipping:
+    """Stands in for Lightning's clipping, which raises on fused optimizers in mixed precision."""
+
+    def __init__(self) -> None:
+        self.is_default = True
+
+    def applies(self, module: LightningModule) -> bool:
+        return can_weight(module.trainer, module)
+
+    def clip(
+        self,
+        module: LightningModule,
+        optimizer: Optimizer,
+        limit: float | None,
+        algorithm: str | None,
+    ) -> None:
+        trainer = module.trainer
+        limit = trainer.gradient_clip_val if limit is None else limit
+        if not limit:
+            return
+        groups = optimizer.param_groups
+        parameters = [p for group in groups for p in group["params"] if p.grad is not None]
+        if any(parameter.grad.is_sparse for parameter in parameters):
+            if not self.is_default:
+                raise InputError(
+                    f"Clipping at {limit} can't apply to sparse gradients. Leave it out."
+                )
+            trainer.gradient_clip_val = None
+            say(trainer, "clip_norm is off: the default can't apply to sparse gradients.")
+        elif parameters and (algorithm or trainer.gradient_clip_algorithm) == "value":
+            torch.nn.utils.clip_grad_value_(parameters, limit)
+        elif parameters:
+            torch.nn.utils.clip_grad_norm_(parameters, limit)

@@ -1,0 +1,67 @@
+"""Builds the optimizer."""
+
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import BaseFinetuning
+from torch.optim import AdamW, Optimizer
+
+from lit_guide._practices.table import Row
+from lit_guide.callbacks._support import internals
+from lit_guide.callbacks._support.errors import InputError
+
+if TYPE_CHECKING:
+    from lit_guide.module import GuideModule
+
+
+def build_optimizer(module: "GuideModule") -> Optimizer:
+    groups = _parameter_groups(module)
+    # Noted first, because the optimizer writes its own rate into the groups.
+    has_own_rate = [isinstance(group, dict) and "lr" in group for group in groups]
+    try:
+        optimizer = (module._guide.options.optimizer or AdamW)(groups)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The optimizer can't be built: {error}. Check its arguments.") from error
+    if not isinstance(optimizer, Optimizer):
+        raise InputError(
+            f"`optimizer` returned a {type(optimizer).__name__}. It must take the parameters and "
+            "return an Optimizer, as partial(torch.optim.SGD, lr=0.1) does."
+        )
+    module._guide.built_optimizer = True
+    if module.lr is not None:
+        optimizer.defaults["lr"] = float(module.lr)
+        for index, group in enumerate(optimizer.param_groups):
+            if index >= len(has_own_rate) or not has_own_rate[index]:
+                group["lr"] = float(module.lr)
+    return optimizer
+
+
+def optimizer_rows(trainer: Trainer, module: "GuideModule") -> list[Row]:
+    source = "default" if module._guide.options.optimizer is None else "module"
+    if not module._guide.built_optimizer:
+        source = "configure_optimizers"
+    rows = []
+    for optimizer in trainer.optimizers:
+        # A schedule has already moved `lr` to its starting point.
+        groups = optimizer.param_groups
+        rates = (g.get("max_lr", g.get("initial_lr", g.get("lr"))) for g in groups)
+        shown = "/".join(dict.fromkeys(f"{float(rate):g}" for rate in rates if rate is not None))
+        name = type(optimizer).__name__
+        rows.append(Row("optimizer", f"{name}, lr {shown}" if shown else name, source))
+    return rows
+
+
+def _parameter_groups(module: "GuideModule") -> list[Any]:
+    returned = module.configure_parameter_groups()
+    groups = [dict(g) if isinstance(g, dict) else g for g in returned or ()]
+    callbacks = module.trainer.callbacks if internals.has_trainer(module) else []  # type: ignore[attr-defined]
+    if any(isinstance(callback, BaseFinetuning) for callback in callbacks):
+        # That callback adds frozen parameters itself, and skips those that are there already.
+        groups = [g for g in groups if getattr(g, "requires_grad", True)]
+    if not groups:
+        raise InputError(
+            f"{type(module).__name__} has no parameters to train. Assign its layers to attributes, "
+            "with nn.ModuleList in place of a list, and return them from "
+            "configure_parameter_groups if you override it."
+        )
+    return groups

@@ -1,0 +1,67 @@
+"""What can be known about a run before its first batch."""
+
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lit_guide._practices.batches import missing_step
+from lit_guide._practices.scores import metrics_of
+from lit_guide._practices.table import Row
+from lit_guide.callbacks._support.errors import InputError
+
+if TYPE_CHECKING:
+    from lit_guide.module import GuideModule
+
+_STEP_HOOKS = {"fit": "training_step", "validate": "validation_step", "test": "test_step"}
+
+
+def overrides(module: LightningModule, method: str) -> bool:
+    """Whether the user's class defines this method, rather than one of ours or Lightning's."""
+    home = getattr(type(module), method).__module__
+    return not home.startswith(("lit_guide.module", "lightning.", "torch."))
+
+
+def check_module(module: "GuideModule", stage: str) -> None:
+    if stage == "predict":
+        if not overrides(module, "forward") and not overrides(module, "predict_step"):
+            raise InputError(
+                f"{type(module).__name__} has no `forward`, which predict calls. Define it, and "
+                "return the model's output."
+            )
+        return
+    if not overrides(module, "step") and not overrides(module, _STEP_HOOKS[stage]):
+        raise missing_step(module)
+    metrics_of(module)
+
+
+def check_optimizer_options(module: "GuideModule") -> None:
+    """An own `configure_optimizers` that never called ours would silently drop these."""
+    options = module._guide.options
+    given = [name for name in ("optimizer", "scheduler", "warmup_steps") if getattr(options, name)]
+    if given and not module._guide.built_optimizer:
+        raise InputError(
+            f"{type(module).__name__}.configure_optimizers ignores the module's {given[0]}. "
+            "Leave one of the two out, or build on super().configure_optimizers()."
+        )
+
+
+def check_training_data(trainer: Trainer) -> None:
+    """Lightning ends a fit that has no batches as if it had succeeded."""
+    if trainer.train_dataloader is not None and trainer.num_training_batches == 0:
+        raise InputError(
+            "The training loader has no batches. Check that the dataset isn't empty, and that "
+            "drop_last=True doesn't drop its only batch."
+        )
+
+
+def data_rows(trainer: Trainer) -> list[Row]:
+    datamodule: Any = trainer.datamodule  # type: ignore[attr-defined]
+    describe = getattr(datamodule, "_describe", None)
+    rows = [Row(*row) for row in describe()] if describe else []
+    if not rows:
+        source = "order and augmentation aren't keyed by (seed, epoch, index)"
+        rows = [Row("data", "your own loader", source)]
+    if trainer.world_size > 1:
+        source = f"samples are repeated to share them evenly among {trainer.world_size} processes"
+        rows.append(Row("exact scores", "off", source))
+    return rows

@@ -1,0 +1,122 @@
+"""Matching a task model's output to its target."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lit_guide.callbacks._support.errors import InputError
+from lit_guide.step_output import StepOutput
+
+IGNORED = -100
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+def score_values(output: Tensor, target: Tensor, loss: Loss | None) -> StepOutput:
+    """Scores a regression. Shapes may differ only by dimensions of size 1."""
+    if output.squeeze().shape != target.squeeze().shape:
+        raise InputError(
+            f"The model's output has shape {list(output.shape)} and the target "
+            f"{list(target.shape)}, which would broadcast to a wrong loss or fail. Give the model "
+            "one output per target value."
+        )
+    output, target = output.reshape(target.shape), target.to(output.dtype)
+    return StepOutput((loss or functional.mse_loss)(output, target), output, target, len(target))
+
+
+class ClassScorer:
+    """Scores a classification of samples, tokens or pixels."""
+
+    def __init__(self, num_classes: int) -> None:
+        self._num_classes = num_classes
+        self._classes_come_last: bool | None = None
+
+    def score(self, logits: Tensor, target: Tensor, loss: Any, prefer_last: bool) -> StepOutput:
+        if (
+            loss is not None
+            and self._num_classes == 2
+            and logits.numel() == target.numel()
+            and logits.shape[-1] != 2
+        ):
+            return self._score_one_logit(logits.reshape(-1), target.reshape(-1), loss)
+        criterion = functional.cross_entropy if loss is None else loss
+        if target.is_floating_point() and target.shape == logits.shape:
+            # Soft labels, as from mixup.
+            logits = self._classes_second(logits, None, prefer_last)
+            target = self._classes_second(target, None, prefer_last).to(logits.dtype)
+            labels = target.argmax(1)
+            return StepOutput(criterion(logits, target), logits, labels, labels.numel())
+
+        if target.ndim == logits.ndim and target.ndim > 1:
+            target = target.squeeze(-1 if target.shape[-1] == 1 else 1)
+        logits = self._classes_second(logits, target.shape, prefer_last)
+        labels = _as_labels(target)
+        kept = self._check_labels(labels, getattr(loss, "ignore_index", IGNORED))
+        if kept is not None:
+            logits, labels = logits.movedim(1, -1)[kept], labels[kept]
+        count: float | Tensor = labels.numel()
+        if not count:
+            return StepOutput(logits.sum(), count=0)
+        if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.weight is not None:
+            # With class weights, torch's mean is over the labels' weights.
+            count = loss.weight[labels].sum()
+        return StepOutput(criterion(logits, labels), logits, labels, count)
+
+    def _score_one_logit(self, logits: Tensor, target: Tensor, loss: Loss) -> StepOutput:
+        """For a binary loss such as BCEWithLogitsLoss. Metrics get a score for both classes."""
+        labels = _as_labels(target)
+        kept = self._check_labels(labels, IGNORED)
+        if kept is not None:
+            logits, labels = logits[kept], labels[kept]
+        other = 1 - logits if isinstance(loss, nn.BCELoss) else torch.zeros_like(logits)
+        both = torch.stack([other, logits], dim=1)
+        return StepOutput(loss(logits, labels.to(logits.dtype)), both, labels, labels.numel())
+
+    def _classes_second(
+        self, logits: Tensor, labels: torch.Size | None, prefer_last: bool
+    ) -> Tensor:
+        """Takes [N, C, ...] as torch has it, or [N, ..., C] as token models have it."""
+        shape, classes = logits.shape, self._num_classes
+        second = len(shape) > 1 and shape[1] == classes and labels in (None, shape[:1] + shape[2:])
+        last = len(shape) > 1 and shape[-1] == classes and labels in (None, shape[:-1])
+        if not second and not last:
+            given = "" if labels is None else f" and labels of shape {list(labels)}"
+            raise InputError(
+                f"The model's output has shape {list(shape)}, which doesn't fit "
+                f"num_classes={classes}{given}. The model must give {classes} scores per label; "
+                "correct its last layer or num_classes."
+            )
+        if second != last:
+            self._classes_come_last = last
+        # Both fit when a sequence happens to be as long as there are classes.
+        elif self._classes_come_last is None:
+            last = prefer_last and len(shape) == 3
+        else:
+            last = self._classes_come_last
+        return logits.movedim(-1, 1) if last else logits
+
+    def _check_labels(self, labels: Tensor, also_ignored: int) -> Tensor | None:
+        """Returns a mask of the labels that count, or None if all do."""
+        lowest, highest = torch.stack(torch.aminmax(labels)).tolist()
+        if lowest >= 0 and highest < self._num_classes and not lowest <= also_ignored <= highest:
+            return None
+        kept = (labels != IGNORED) & (labels != also_ignored)
+        outside = labels[kept & ((labels < 0) | (labels >= self._num_classes))]
+        if len(outside):
+            raise InputError(
+                f"The label {int(outside[0])} is outside num_classes={self._num_classes}. Labels "
+                f"must run from 0 to {self._num_classes - 1}, or be {IGNORED} to be ignored. "
+                "Renumber them, or raise num_classes."
+            )
+        return kept
+
+
+def _as_labels(target: Tensor) -> Tensor:
+    if target.is_floating_point() and not torch.equal(target, target.round()):
+        raise InputError(
+            "The labels aren't whole numbers. Give class indices or one probability per class, "
+            "or use RegressionModule."
+        )
+    return target.long()

@@ -1,0 +1,143 @@
+"""Ready-made modules for classification and regression."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import MeanAbsoluteError, Metric
+from torchmetrics.classification import MulticlassAccuracy
+from typing_extensions import override
+
+from lit_guide._practices import batches
+from lit_guide._practices.targets import ClassScorer, score_values
+from lit_guide.callbacks._support.errors import InputError, check_callable, check_integer
+from lit_guide.module import GuideModule
+from lit_guide.step_output import StepOutput
+
+__all__ = ["ClassificationModule", "RegressionModule"]
+
+
+class _TaskModule(GuideModule):
+    """Feeds a batch's inputs to `model`, and leaves the scoring to the task."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        loss: nn.Module | Callable[[Tensor, Tensor], Tensor] | None = None,
+        target_key: str = "labels",
+        **options: Any,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model must be a built torch.nn.Module, not {model!r}.")
+        if isinstance(loss, type):
+            raise InputError(f"loss is the class {loss.__name__}. Pass {loss.__name__}() instead.")
+        check_callable("loss", loss, "nn.CrossEntropyLoss(label_smoothing=0.1)")
+        super().__init__(**options)
+        self.model = model
+        self.loss = loss
+        self.target_key = target_key
+
+    @override
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.model(*args, **kwargs)
+        if isinstance(output, Mapping) and "logits" in output:
+            return output["logits"]
+        return getattr(output, "logits", output)
+
+    @override
+    def step(self, batch: Any) -> StepOutput:
+        target = batches.task_target(batch, self.target_key)
+        return _score(self, self._predict(batch), target, isinstance(batch, Mapping))
+
+    @override
+    def _predict(self, batch: Any) -> Any:
+        args, kwargs = batches.task_arguments(batch, self.target_key)
+        return self(*args, **kwargs)
+
+    def _compare(self, output: Tensor, target: Tensor, from_mapping: bool) -> StepOutput:
+        raise NotImplementedError
+
+
+# Checking labels reads their values, which compiled code can't do.
+@torch.compiler.disable
+def _score(module: _TaskModule, output: Any, target: Tensor, from_mapping: bool) -> StepOutput:
+    if not isinstance(output, Tensor):
+        raise InputError(
+            f"The model returned a {type(output).__name__}. Return a tensor or an object with "
+            "`.logits`, or subclass GuideModule and write `step`."
+        )
+    # Half-precision outputs would round the loss and the metrics.
+    output = output.to(torch.promote_types(output.dtype, torch.float32))
+    return module._compare(output, target, from_mapping)
+
+
+class ClassificationModule(_TaskModule):
+    """Trains a classifier of samples, tokens or pixels, and logs its accuracy.
+
+    Args:
+        model: Returns a score per class, or an object with `.logits`.
+        num_classes: Labels run from 0 to one less than this. Label -100 is ignored.
+        loss: Takes the scores and the labels, and returns their mean loss. None is cross-entropy.
+        target_key: The labels' key, where a batch is a mapping.
+        **options: The arguments of `GuideModule`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        num_classes: int,
+        *,
+        loss: nn.Module | Callable[[Tensor, Tensor], Tensor] | None = None,
+        target_key: str = "labels",
+        **options: Any,
+    ) -> None:
+        check_integer("num_classes", num_classes, minimum=2)
+        super().__init__(model, loss=loss, target_key=target_key, **options)
+        self.num_classes = num_classes
+        self._scorer = ClassScorer(num_classes)
+
+    @override
+    def configure_metrics(self) -> dict[str, Metric]:
+        # The labels have been checked, and torchmetrics' own check costs more than the update.
+        accuracy = MulticlassAccuracy(self.num_classes, average="micro", validate_args=False)
+        return {"accuracy": accuracy}
+
+    @override
+    def _compare(self, output: Tensor, target: Tensor, from_mapping: bool) -> StepOutput:
+        return self._scorer.score(output, target, self.loss, prefer_last=from_mapping)
+
+
+class RegressionModule(_TaskModule):
+    """Trains a model to predict numbers, and logs its mean absolute error as `mae`.
+
+    Args:
+        model: Returns values shaped like the target, or an object with `.logits`.
+        loss: Takes the values and the target, and returns their mean loss. None is squared error.
+        target_key: The target's key, where a batch is a mapping.
+        **options: The arguments of `GuideModule`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        loss: nn.Module | Callable[[Tensor, Tensor], Tensor] | None = None,
+        target_key: str = "labels",
+        **options: Any,
+    ) -> None:
+        super().__init__(model, loss=loss, target_key=target_key, **options)
+
+    @override
+    def configure_metrics(self) -> dict[str, Metric]:
+        return {"mae": MeanAbsoluteError()}
+
+    @override
+    def _compare(self, output: Tensor, target: Tensor, from_mapping: bool) -> StepOutput:
+        return score_values(output, target, self.loss)
+
+    @override
+    def _default_precision(self) -> str:
+        # bf16 keeps under three digits, which would cap how close a prediction can come.
+        return "32-true"
