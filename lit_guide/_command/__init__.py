@@ -1,0 +1,1 @@
+"""The private parts behind GuideCLI."""

@@ -1,0 +1,25 @@
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Runs each test in its own folder, with no seed in force and torch's default flags."""
+    monkeypatch.chdir(tmp_path)
+    environment = dict(os.environ)
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "CUBLAS_WORKSPACE_CONFIG"):
+        os.environ.pop(name, None)
+    torch.set_num_threads(1)
+    # Repeatable, and too large to be taken for a seed that a user chose.
+    torch.manual_seed(2**40)
+    np.random.seed(0)
+    random.seed(0)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.use_deterministic_algorithms(False)
+    torch.backends.cudnn.benchmark = False
