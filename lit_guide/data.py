@@ -1,5 +1,6 @@
 """The base LightningDataModule."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any, Literal
@@ -101,6 +102,8 @@ class GuideDataModule(LightningDataModule):
         self._given = {"train": train, "val": val, "test": test, "predict": predict}
         for split, given in self._given.items():
             sources.checked(split, given)
+        if train is not None and (size := sources.length(train)):
+            order.weights_of(self._weights, size, range(size))
         self._loaded: dict[str, list[Any]] = {}
         self._drawn_seed = seeding.draw_seed()
         self._seed_used: int | None = None
@@ -145,6 +148,8 @@ class GuideDataModule(LightningDataModule):
             return self._eval_loader(self._datasets("train")[0], "val", indices)
         if self.trainer is not None and self.trainer.state.fn == "validate":
             self._require("val")
+        # An empty list is how Lightning is told that there is no validation, yet it warns of one.
+        warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
         return []
 
     @override

@@ -1,5 +1,6 @@
 """Ready-made modules for classification and regression."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +12,12 @@ from typing_extensions import override
 
 from lit_guide._practices import batches
 from lit_guide._practices.targets import ClassScorer, score_values
-from lit_guide.callbacks._support.errors import InputError, check_callable, check_integer
+from lit_guide.callbacks._support.errors import (
+    InputError,
+    check_callable,
+    check_integer,
+    suggestion,
+)
 from lit_guide.module import GuideModule
 from lit_guide.step_output import StepOutput
 
@@ -34,6 +40,11 @@ class _TaskModule(GuideModule):
         if isinstance(loss, type):
             raise InputError(f"loss is the class {loss.__name__}. Pass {loss.__name__}() instead.")
         check_callable("loss", loss, "nn.CrossEntropyLoss(label_smoothing=0.1)")
+        known = [*inspect.signature(GuideModule).parameters, "loss", "target_key"]
+        for name in (name for name in options if name not in known):
+            raise TypeError(
+                f"{type(self).__name__} has no argument {name!r}.{suggestion(name, known)}"
+            )
         super().__init__(**options)
         self.model = model
         self.loss = loss

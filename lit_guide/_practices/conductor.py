@@ -89,7 +89,7 @@ class Conductor(Callback):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if self._module is not None:
-            self._module._guide.schedule.check_plateau(trainer, self._module)
+            self._module._guide.schedule.check(trainer, self._module)
             self.on_train_epoch_start(trainer, pl_module)
 
     @override

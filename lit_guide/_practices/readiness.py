@@ -47,7 +47,10 @@ def check_optimizer_options(module: "GuideModule") -> None:
 
 def check_training_data(trainer: Trainer) -> None:
     """Lightning ends a fit that has no batches as if it had succeeded."""
-    if trainer.train_dataloader is not None and trainer.num_training_batches == 0:
+    is_empty = trainer.num_training_batches == 0 or (
+        trainer.current_epoch > 0 and trainer.fit_loop.total_batch_idx < 0
+    )
+    if trainer.train_dataloader is not None and is_empty:
         raise InputError(
             "The training loader has no batches. Check that the dataset isn't empty, and that "
             "drop_last=True doesn't drop its only batch."

@@ -64,7 +64,10 @@ class RunSeed:
     def _choose(self) -> seeding.Seed:
         in_force = seeding.seed_in_force()
         if self._given is None:
-            return in_force or self._drawn
+            # A spawned process finds the seed that its parent drew in force, as if a user's.
+            if in_force is None or in_force.value == self._drawn.value:
+                return self._drawn
+            return in_force
         # What was in force before the constructor seeded torch, or has been set since.
         if in_force is None or in_force.value == self._given:
             in_force = self._replaced

@@ -71,7 +71,16 @@ class Schedule:
                 rows.append(Row("scheduler", value, source))
         return rows
 
-    def check_plateau(self, trainer: Trainer, module: "GuideModule") -> None:
+    def check(self, trainer: Trainer, module: "GuideModule") -> None:
+        """Raises now what would otherwise end the run later."""
+        for config in trainer.lr_scheduler_configs:
+            cycle, steps = config.scheduler, trainer.estimated_stepping_batches
+            by_step = config.interval == "step" and module.automatic_optimization
+            if isinstance(cycle, OneCycleLR) and by_step and cycle.total_steps < steps < math.inf:
+                raise InputError(
+                    f"OneCycleLR ends after {cycle.total_steps} steps, but this run has {steps}. "
+                    "Leave total_steps out to have it filled in; a finished cycle can't be resumed."
+                )
         for scheduler in _own_plateau_schedulers(trainer, ("epoch", "step")):
             name = getattr(scheduler, "monitor", module.monitor)
             if monitor.needs_validation(name) and not monitor.has_validation(trainer):

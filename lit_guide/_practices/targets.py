@@ -34,12 +34,9 @@ class ClassScorer:
         self._classes_come_last: bool | None = None
 
     def score(self, logits: Tensor, target: Tensor, loss: Any, prefer_last: bool) -> StepOutput:
-        if (
-            loss is not None
-            and self._num_classes == 2
-            and logits.numel() == target.numel()
-            and logits.shape[-1] != 2
-        ):
+        has_two_scores = logits.ndim > 1 and 2 in (logits.shape[1], logits.shape[-1])
+        one_per_label = logits.numel() == target.numel() and not has_two_scores
+        if loss is not None and self._num_classes == 2 and one_per_label:
             return self._score_one_logit(logits.reshape(-1), target.reshape(-1), loss)
         criterion = functional.cross_entropy if loss is None else loss
         if target.is_floating_point() and target.shape == logits.shape:

@@ -1,0 +1,75 @@
+"""The bases under DDP, on real processes."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.helpers import blobs, mlp, run_python, weights
+from tests.module.jobs import plain_loop
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = """
+import json, sys
+from functools import partial
+import torch
+from lit_guide import ClassificationModule, GuideDataModule
+from tests.helpers import blobs, mlp, quiet_trainer, weights
+
+class Recording(ClassificationModule):
+    def on_fit_start(self):
+        self.batches, self.draws = [], []
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.batches.append([part.tolist() for part in batch])
+        self.draws.append(torch.rand(()).item())
+
+    def on_fit_end(self):
+        seen = {
+            "batches": self.batches,
+            "draws": self.draws,
+            "weights": weights(self).tolist(),
+            "held_out": self.trainer.val_dataloaders.dataset.indices.tolist(),
+            "val_loss": self.trainer.callback_metrics["val_loss"].item(),
+        }
+        with open(f"rank{self.global_rank}.json", "w") as file:
+            json.dump(seen, file)
+
+if __name__ == "__main__":
+    samples = blobs(40)
+    samples.tensors[1][::3] = -100
+    module = Recording(mlp(), 3, optimizer=partial(torch.optim.SGD, lr=0.3), accumulate=3)
+    data = GuideDataModule(samples, test=blobs(8), val_fraction=0.25, batch_size=4)
+    trainer = quiet_trainer(devices=2, strategy=sys.argv[1], enable_checkpointing=True)
+    trainer.fit(module, data)
+    trainer.test(module, data, ckpt_path="best")
+"""
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_two_ranks_share_a_drawn_seed_and_train_like_one_plain_loop(strategy):
+    Path("job.py").write_text(SCRIPT)
+    done = run_python("job.py", strategy)
+    assert done.returncode == 0, done.stderr
+    first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in (0, 1))
+    assert first["held_out"] == second["held_out"]
+    assert not set(first["draws"]) & set(second["draws"])
+
+    in_turn = [b for pair in zip(first["batches"], second["batches"], strict=True) for b in pair]
+    batches = [tuple(map(torch.tensor, batch)) for batch in in_turn]
+    assert len(torch.cat([inputs for inputs, _ in batches]).unique(dim=0)) == 30
+    network = mlp()
+    plain_loop(network, batches, torch.optim.SGD(network.parameters(), lr=0.3), window=6, clip=1)
+    assert (
+        first["weights"] == second["weights"] == pytest.approx(weights(network).tolist(), abs=1e-5)
+    )
+
+    inputs, labels = blobs(40).tensors
+    labels[::3] = -100
+    held_out = first["held_out"]
+    loss = torch.nn.functional.cross_entropy(network(inputs[held_out]), labels[held_out])
+    assert first["val_loss"] == second["val_loss"] == pytest.approx(loss.item(), abs=1e-5)
+    assert done.stdout.count("drawn") == 1
+    assert [path.name for path in Path("lightning_logs").iterdir()] == ["version_0"]
