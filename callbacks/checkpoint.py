@@ -52,9 +52,11 @@ class Checkpoint(ModelCheckpoint):
         self._given_mode = mode
         self._knows_mode = False
         self._home: lineage.Home | None = None
+        self._fitted: tuple[int, int] | None = None
         self._resumed_id: str | None = None
         self._judged: torch.Tensor | None = None
         self._has_validated = False
+        self._said_last_only = False
         self._step_of_last = 0
 
     @property
@@ -70,10 +72,13 @@ class Checkpoint(ModelCheckpoint):
         self.monitor = self._given_monitor or (
             modules_monitor if isinstance(modules_monitor, str) else "val_loss"
         )
-        self._knows_mode = self._has_validated = False
+        self._knows_mode = self._has_validated = self._said_last_only = False
         self._resumed_id = None
-        if stage == "fit" and trainer.global_step == 0:
-            self._home = None
+        if stage == "fit":
+            # Only the same Trainer, going on with the same module, is still the same run.
+            earlier, self._fitted = self._fitted, (id(trainer), id(pl_module))
+            if trainer.global_step == 0 or earlier != self._fitted:
+                self._home = None
 
     @override
     def on_load_checkpoint(
@@ -96,8 +101,6 @@ class Checkpoint(ModelCheckpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._settle(trainer)
         self._step_of_last = trainer.global_step
-        if self._writes_last_only(trainer) and not _is_dev_run(trainer):
-            say(trainer, "There is no validation, so only last.ckpt is written.")
 
     @override
     def on_train_batch_end(
@@ -115,7 +118,7 @@ class Checkpoint(ModelCheckpoint):
         # Now, because the Metric objects that validation logged are out of reach later.
         self._learn_mode(trainer, pl_module)
         if trainer.sanity_checking:
-            if _would_have_logged(trainer, pl_module, self.monitor):
+            if monitor.would_have_logged(trainer, pl_module, self.monitor):
                 self._require_score(trainer)
             return
         self._has_validated = True
@@ -135,6 +138,9 @@ class Checkpoint(ModelCheckpoint):
                 if self._has_validated or not monitor.has_validation(trainer):
                     self._require_score(trainer)
                 self._save_if_best(trainer)
+            elif not self._said_last_only and not _is_dev_run(trainer):
+                self._said_last_only = True
+                say(trainer, "There is no validation, so only last.ckpt is written.")
         except InputError:
             self._save_last(trainer)
             raise
@@ -152,6 +158,7 @@ class Checkpoint(ModelCheckpoint):
         if self._home is not None:
             best = None if self.best_model_score is None else float(self.best_model_score)
             record = {"id": self._home.run_id, "monitor": self.monitor, "best_score": best}
+            record["mode"] = self.mode if self._knows_mode else self._home.best_mode
             datamodule = trainer.datamodule  # type: ignore[attr-defined]
             stamp(checkpoint, run=record, classes=lineage.run_classes(pl_module, datamodule))
 
@@ -184,7 +191,12 @@ class Checkpoint(ModelCheckpoint):
         )
 
     def _writes_last_only(self, trainer: Trainer) -> bool:
-        return monitor.needs_validation(self.monitor) and not monitor.has_validation(trainer)
+        # A hook may evaluate by hand, and log the score without a validation loop.
+        return (
+            monitor.needs_validation(self.monitor)
+            and not monitor.has_validation(trainer)
+            and monitor.logged_score(trainer, self.monitor) is None
+        )
 
     def _require_score(self, trainer: Trainer) -> None:
         if self._insists_on_monitor and monitor.logged_score(trainer, self.monitor) is None:
@@ -196,6 +208,11 @@ class Checkpoint(ModelCheckpoint):
         mode = self._given_mode or monitor.known_direction(pl_module, self.monitor)
         if mode is None:
             raise monitor.unknown_direction(self.monitor)
+        if self._home is not None and self._home.best_mode not in (None, mode):
+            raise InputError(
+                f"{self.best_model_path} was chosen with mode={self._home.best_mode!r}, so "
+                f"mode={mode!r} would replace it. Keep the earlier mode, or move that file away."
+            )
         self.mode, self._knows_mode = mode, True
 
     def _save_if_best(self, trainer: Trainer) -> None:
@@ -251,19 +268,4 @@ def _is_epochs_last_batch(trainer: Trainer) -> bool:
         trainer.is_last_batch
         or trainer.fit_loop.batch_idx + 1 == trainer.num_training_batches
         or trainer.global_step == trainer.max_steps
-    )
-
-
-def _would_have_logged(trainer: Trainer, pl_module: LightningModule, name: str) -> bool:
-    """Whether the sanity check is enough to tell that nothing logs this name.
-
-    Costly scores are often left out of the sanity check, by code at the end of validation.
-    """
-    owners = [type(pl_module), *map(type, trainer.callbacks)]  # type: ignore[attr-defined]
-    hooks = ("on_validation_epoch_end", "on_validation_end")
-    libraries = ("lightning.", "pytorch_lightning.", "lit_guide.")
-    return (
-        monitor.needs_validation(name)
-        and bool(trainer.callback_metrics)
-        and all(getattr(o, hook).__module__.startswith(libraries) for o in owners for hook in hooks)
     )

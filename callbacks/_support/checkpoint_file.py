@@ -124,7 +124,7 @@ class CheckedIO(TorchCheckpointIO):
     ) -> dict[str, Any]:
         if weights_only is False:
             return super().load_checkpoint(path, weights_only=False)
-        return read_checkpoint(path)
+        return read_training_checkpoint(path)
 
 
 def check_reads(trainer: Trainer) -> None:

@@ -20,6 +20,7 @@ class Home:
     run_id: str
     folder: str
     best_score: float | None = None
+    best_mode: str | None = None
 
 
 def run_classes(module: LightningModule, datamodule: object) -> dict[str, str]:
@@ -53,7 +54,7 @@ def resumed_home(
     readable = [record for record in records.values() if record is not None]
     if readable and all(_is_same_run(record, run_id, monitor) for record in readable):
         best = records[run_folder.BEST]
-        return Home(run_id, folder, best["best_score"] if best else None)
+        return _home_with(best, run_id, folder)
 
     if dirpath is not None and any(record.get("id") == run_id for record in readable):
         raise InputError(
@@ -69,7 +70,13 @@ def resumed_home(
         fsspec.open(os.path.join(folder, run_folder.BEST), "wb", auto_mkdir=True) as target,
     ):
         shutil.copyfileobj(source, target)
-    return Home(run_id, folder, best["best_score"])
+    return _home_with(best, run_id, folder)
+
+
+def _home_with(best: dict[str, Any] | None, run_id: str, folder: str) -> Home:
+    if best is None:
+        return Home(run_id, folder)
+    return Home(run_id, folder, best["best_score"], best.get("mode"))
 
 
 def _record(folder: str, name: str) -> dict[str, Any] | None:

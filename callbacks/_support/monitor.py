@@ -1,5 +1,7 @@
 """Finding a monitored score among the logged ones, and whether higher is better."""
 
+import inspect
+import re
 from collections.abc import Iterable, Mapping
 
 from lightning.pytorch import LightningModule, Trainer
@@ -19,13 +21,31 @@ def logged_score(trainer: Trainer, monitor: str) -> Tensor | None:
 
 
 def needs_validation(monitor: str) -> bool:
-    return monitor.startswith("val")
+    """Whether the name is a validation score's, as val_loss is and value_loss is not."""
+    return re.match(r"val(id(ation)?)?(?![a-z])", monitor) is not None
 
 
 def has_validation(trainer: Trainer) -> bool:
     """Whether this fit validates. An empty list of loaders counts as none, once it is known."""
     return trainer.enable_validation and (
         trainer.val_dataloaders is None or sum(trainer.num_val_batches) > 0
+    )
+
+
+def would_have_logged(trainer: Trainer, module: LightningModule, monitor: str) -> bool:
+    """Whether the sanity check is enough to tell that nothing logs the monitor.
+
+    Costly scores are often left out of it, by the step or by code at the end of an epoch.
+    """
+    owners = [type(module), *map(type, trainer.callbacks)]  # type: ignore[attr-defined]
+    hooks = ("on_validation_epoch_end", "on_validation_end", "on_train_epoch_end")
+    libraries = ("lightning.", "pytorch_lightning.", "lit_guide.")
+    step = getattr(inspect.unwrap(module.validation_step), "__code__", None)
+    return (
+        needs_validation(monitor)
+        and bool(trainer.callback_metrics)
+        and {"sanity_checking", "global_step"}.isdisjoint(step.co_names if step else ())
+        and all(getattr(o, hook).__module__.startswith(libraries) for o in owners for hook in hooks)
     )
 
 
