@@ -12,6 +12,11 @@ from torch.nn.modules.module import (
 )
 
 
+def is_capturing() -> bool:
+    """Whether code runs to be compiled or exported. Side effects would break or enter the graph."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 class ModuleHooks:
     """A pair of global forward hooks that can be switched on and off.
 
@@ -25,13 +30,12 @@ class ModuleHooks:
         before: Callable[[nn.Module, tuple[Any, ...]], None],
         after: Callable[[nn.Module, tuple[Any, ...], Any], None],
     ) -> None:
-        # Kept out of compiled code, where a hook with side effects would break the graph.
         def call_before(module: nn.Module, args: tuple[Any, ...]) -> None:
-            if not torch.compiler.is_compiling():
+            if not is_capturing():
                 before(module, args)
 
         def call_after(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-            if not torch.compiler.is_compiling():
+            if not is_capturing():
                 after(module, args, output)
 
         handles = (

@@ -36,5 +36,10 @@ def find_call_site() -> CallSite | None:
     following = next((i for i in dis.get_instructions(code) if i.offset > caller.f_lasti), None)
     return CallSite(
         text=f"{os.path.basename(code.co_filename)}:{caller.f_lineno}, in {code.co_name}",
-        discards_result=following is not None and following.opname == "POP_TOP",
+        discards_result=following is not None and _discards(following),
     )
+
+
+def _discards(instruction: dis.Instruction) -> bool:
+    stores = instruction.opname.startswith("STORE_")
+    return instruction.opname == "POP_TOP" or (stores and instruction.argval == "_")

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from lit_guide.callbacks.checks import layers
 from lit_guide.callbacks.checks.call_site import CallSite, find_call_site
+from lit_guide.callbacks.checks.resampling import InputMemory
 
 
 @dataclass
@@ -19,6 +20,10 @@ class Evaluation:
     activity: str
     step: int
     by_hand: bool
+    # Here a single pass may well serve training: a shape probe, an initialization, a teacher.
+    precedes_training: bool = False
+    # Whether a layer with weights ran more than once.
+    looped: bool = False
     in_train_mode: dict[str, nn.Module] = field(default_factory=dict)
     train_mode_site: CallSite | None = None
     # A random layer got the same input twice, as in Monte Carlo dropout.
@@ -37,17 +42,23 @@ class EvaluationRecorder:
         self.evaluation = evaluation
         self._root = root
         self._paths: dict[int, str] | None = None
-        self._inputs_seen: set[tuple[Any, ...]] = set()
+        self._inputs = InputMemory()
         self._random_states: dict[int, Tensor] = {}
-        self._saw_calls = False
+        self._weighted_layers_run: set[int] = set()
 
     def before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        self._saw_calls = True
+        is_wrapper = "_orig_mod" in module._modules
+        if module._parameters or is_wrapper:
+            self.evaluation.looped |= id(module) in self._weighted_layers_run
+            self._weighted_layers_run.add(id(module))
+        if is_wrapper:
+            if self._note_hidden_layers(module):
+                self._note_input(module, args)
+            return
         if not module.training:
             return
         if layers.has_running_statistics(module):
-            if self._note_train_mode(module) and _statistics_were_restarted(module):
-                self.evaluation.restarted_statistics = True
+            self._note_train_mode(module)
         elif layers.is_random_in_train_mode(module):
             if self._path(module) is not None:
                 self._note_train_mode(module)
@@ -64,12 +75,23 @@ class EvaluationRecorder:
 
     def add_compiled_layers(self) -> None:
         """Judges the layers whose calls can't be seen by the mode that they are in."""
-        all_hidden = not self._saw_calls and self._may_have_run_compiled()
+        all_hidden = not self._weighted_layers_run and self._may_have_run_compiled()
         parts: list[nn.Module] = [self._root] if all_hidden else []
-        parts += [part for part in self._root.modules() if _is_compiled(part)]
-        for layer in (layer for part in parts for layer in part.modules() if layer.training):
-            if layers.has_running_statistics(layer) or layers.is_random_in_train_mode(layer):
-                self.evaluation.in_train_mode[self._path(layer) or ""] = layer
+        parts += [part for part in self._root.modules() if part._compiled_call_impl is not None]
+        for part in parts:
+            self._note_hidden_layers(part)
+
+    def _note_hidden_layers(self, part: nn.Module) -> bool:
+        """Returns whether there were any in train mode."""
+        found = [
+            layer
+            for layer in part.modules()
+            if layer.training
+            and (layers.has_running_statistics(layer) or layers.is_random_in_train_mode(layer))
+        ]
+        for layer in found:
+            self._note_train_mode(layer)
+        return bool(found)
 
     def _may_have_run_compiled(self) -> bool:
         # A step that returns early calls no layer either.
@@ -84,15 +106,14 @@ class EvaluationRecorder:
             }
         return self._paths.get(id(module))
 
-    def _note_train_mode(self, module: nn.Module) -> bool:
-        """Returns whether this was the layer's first call."""
+    def _note_train_mode(self, module: nn.Module) -> None:
         path, seen = self._path(module), self.evaluation.in_train_mode
         if path is None or path in seen:
-            return False
+            return
         if not seen:
             self.evaluation.train_mode_site = find_call_site()
         seen[path] = module
-        return True
+        self.evaluation.restarted_statistics |= layers.statistics_were_restarted(module)
 
     def _note_own_randomness(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         named = {id(layer) for layer in self.evaluation.in_train_mode.values()}
@@ -102,42 +123,30 @@ class EvaluationRecorder:
             self._note_input(module, args)
 
     def _note_input(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        value = args[0] if args else None
-        if isinstance(value, Tensor) and not value.is_nested and len(self._inputs_seen) < 1000:
-            numbers = value.detach().float()
-            # A constant input, such as a recurrent net's zero state, repeats by itself.
-            if numbers.numel() > 1 and (spread := float(numbers.std())) > 0:
-                fingerprint = (id(module), value.shape, float(numbers.sum()), spread)
-                self.evaluation.resampled |= fingerprint in self._inputs_seen
-                self._inputs_seen.add(fingerprint)
+        if not self.evaluation.resampled:
+            self.evaluation.resampled = self._inputs.is_repeat(module, args)
 
     def _note_graph(self, module: nn.Module, output: Any) -> None:
         results = [
             t for t in tree_leaves(output) if isinstance(t, Tensor) and t.grad_fn is not None
         ]
-        path = self._path(module) if results else None
-        if path is None:
-            return
         evaluation = self.evaluation
+
+        def mark_used(gradient: Tensor) -> None:
+            evaluation.used_graph = True
+
+        # Also for a module that is someone else's, such as a probe that learns from our features.
+        for result in results:
+            result.register_hook(mark_used)
+        path = self._path(module) if results else None
+        # A loss or a metric only extends a graph that it was given, perhaps the training step's.
+        if path is None or not any(weight.requires_grad for weight in module.parameters()):
+            return
         if not evaluation.built_graph:
             evaluation.graph_site = find_call_site()
         # Moved to the end, so that the outermost module comes last.
         evaluation.built_graph.pop(path, None)
         evaluation.built_graph[path] = module
-
-        def mark_used(gradient: Tensor) -> None:
-            evaluation.used_graph = True
-
-        for result in results:
-            result.register_hook(mark_used)
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
-
-
-def _statistics_were_restarted(norm: Any) -> bool:
-    return norm.momentum is None or int(norm.num_batches_tracked) == 0
 
 
 def _random_state(device: torch.device) -> Tensor:

@@ -8,6 +8,7 @@ from lit_guide.callbacks.checks.call_site import CallSite
 from lit_guide.callbacks.checks.evaluation import Evaluation
 from lit_guide.callbacks.checks.layers import has_running_statistics
 from lit_guide.callbacks.checks.rule import Check
+from lit_guide.callbacks.finding import Severity
 
 
 class TrainModeInEval(Check):
@@ -33,6 +34,8 @@ class TrainModeInEval(Check):
                 f"{evaluation.activity}, which looks like Monte Carlo dropout.",
                 "nothing if that is meant; otherwise evaluate in eval mode.",
                 evaluation.step,
+                cause=evaluation.activity,
+                modules=found,
                 severity="hint",
             )
             return
@@ -48,6 +51,9 @@ class TrainModeInEval(Check):
             if evaluation.by_hand
             else "remove the call to train(), or restore eval mode before the forward pass.",
             evaluation.step,
+            cause=evaluation.activity,
+            modules=culprits,
+            severity=_severity(evaluation),
         )
 
 
@@ -58,7 +64,7 @@ class GradInEval(Check):
     """
 
     rule = "grad-in-eval"
-    _suspect: tuple[str, Evaluation] | None = None
+    _suspect: tuple[list[str], Evaluation] | None = None
     _graph_was_used = False
 
     @override
@@ -73,7 +79,7 @@ class GradInEval(Check):
             if not any(id(part) in parts for part in module.modules())
         ]
         if paths and self._suspect is None:
-            self._suspect = (paths[-1], evaluation)
+            self._suspect = (paths, evaluation)
 
     @override
     def on_evaluation_end(self) -> None:
@@ -82,7 +88,8 @@ class GradInEval(Check):
         self._suspect, self._graph_was_used = None, False
         if suspect is None or used or suspect[1].used_graph or _is_recalibration(suspect[1]):
             return
-        path, evaluation = suspect
+        paths, evaluation = suspect
+        path = paths[-1]
         self.report(
             path,
             f"{_subject({path: evaluation.built_graph[path]})} built an autograd graph during "
@@ -93,7 +100,15 @@ class GradInEval(Check):
             if evaluation.by_hand
             else "remove the call that turns gradients on, such as torch.enable_grad().",
             evaluation.step,
+            cause=evaluation.activity,
+            # The LightningModule itself goes by its class name, which is no part of any path.
+            modules=[p for p in paths if p != type(evaluation.built_graph[p]).__name__],
+            severity=_severity(evaluation),
         )
+
+
+def _severity(evaluation: Evaluation) -> Severity:
+    return "hint" if evaluation.precedes_training and not evaluation.looped else "warning"
 
 
 def _is_recalibration(evaluation: Evaluation) -> bool:

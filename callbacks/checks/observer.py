@@ -31,6 +31,9 @@ _TRAINING_HOOKS = frozenset(
         "optimizer_step",
     }
 )
+_BEFORE_TRAINING = frozenset(
+    {"on_fit_start", "on_sanity_check_start", "on_train_start", "on_train_batch_start"}
+)
 
 
 class EvaluationObserver:
@@ -52,7 +55,10 @@ class EvaluationObserver:
         recorder, self._batch = self._batch, None
         if recorder is None:
             return []
-        recorder.add_compiled_layers()
+        try:
+            recorder.add_compiled_layers()
+        except Exception as error:
+            self._on_failure(error)
         return [recorder.evaluation]
 
     def finish_hooks(self) -> list[Evaluation]:
@@ -75,6 +81,9 @@ class EvaluationObserver:
         if hook not in self._by_hook:
             step = self._root.trainer.global_step
             evaluation = Evaluation(f"an evaluation in {hook}", step, by_hand=True)
+            evaluation.precedes_training = hook in _BEFORE_TRAINING or (
+                hook == "on_train_epoch_start" and step == 0
+            )
             self._by_hook[hook] = EvaluationRecorder(self._root, evaluation)
         return self._by_hook[hook]
 
@@ -96,4 +105,5 @@ class EvaluationObserver:
 def _is_dry_run(evaluation: Evaluation) -> bool:
     """Whether passes before training only built lazy layers or warmed up, and scored nothing."""
     site = evaluation.graph_site or evaluation.train_mode_site
-    return evaluation.step == 0 and site is not None and site.discards_result
+    is_early = evaluation.step == 0 or evaluation.precedes_training
+    return is_early and site is not None and site.discards_result

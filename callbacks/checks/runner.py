@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
 from lit_guide.callbacks._support.errors import check_choice
+from lit_guide.callbacks._support.module_hooks import is_capturing
 from lit_guide.callbacks._support.namespaces import Callback
 from lit_guide.callbacks._support.output import say
 from lit_guide.callbacks.checks.evaluation import Evaluation
@@ -33,7 +34,7 @@ class CheckRunner(Callback):
         self._findings_before_run = 0
         self._observer: EvaluationObserver | None = None
         self._checks: list[Check] = []
-        self._new: list[Finding] = []
+        self._new: list[tuple[Finding, str]] = []
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_observer": None, "_checks": []}
@@ -43,9 +44,7 @@ class CheckRunner(Callback):
         self._stop()
         self._findings_before_run = len(self.findings)
         self._new = []
-        self._checks = [
-            CHECKS[rule](globs, self._new.append) for rule, globs in self._rules.items()
-        ]
+        self._checks = [CHECKS[rule](globs, self._collect) for rule, globs in self._rules.items()]
         self._observer = EvaluationObserver(pl_module, self._fail_all)
         self._watch()
 
@@ -53,7 +52,7 @@ class CheckRunner(Callback):
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The observer rests during the training step. It wakes this early to see the callbacks
         # whose on_train_batch_end runs before ours.
-        if pl_module.automatic_optimization:
+        if not is_capturing():
             self._watch()
 
     @override
@@ -104,6 +103,9 @@ class CheckRunner(Callback):
         finally:
             self._stop()
 
+    def _collect(self, finding: Finding, excuse: str) -> None:
+        self._new.append((finding, excuse))
+
     def _watch(self) -> None:
         if self._observer is not None and self._checks:
             self._observer.hooks.switch_on()
@@ -132,15 +134,14 @@ class CheckRunner(Callback):
             except Exception as error:
                 self._fail(check, error)
         while self._new:
-            self._announce(trainer, self._new.pop(0))
+            self._announce(trainer, *self._new.pop(0))
 
-    def _announce(self, trainer: Trainer, finding: Finding) -> None:
+    def _announce(self, trainer: Trainer, finding: Finding, excuse: str) -> None:
         identity = (finding.rule, finding.severity, finding.where)
         is_new = all(identity != (f.rule, f.severity, f.where) for f in self.findings)
         if is_new:
             self.findings.append(finding)
-        excuse = f'{type(self).__name__}(ignore=["{finding.rule}:{finding.where}"])'
-        text = f"{finding}\n  If intended: {excuse}"
+        text = f'{finding}\n  If intended: {type(self).__name__}(ignore=["{excuse}"])'
         if finding.severity in _RAISES_ON[self._raise_on]:
             raise GuardError(finding, text)
         if is_new and finding.severity != "hint":
