@@ -41,7 +41,8 @@ class EpochReport(Callback):
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         # Here, because by the epoch's end the scheduler has moved on to the next rate.
-        self._rates[id(optimizer)] = [group.get("lr") for group in optimizer.param_groups]
+        rates = (group.get("lr") for group in optimizer.param_groups)
+        self._rates[id(optimizer)] = [r.clone() if isinstance(r, Tensor) else r for r in rates]
         limit = trainer.gradient_clip_val
         if not limit:
             return

@@ -42,21 +42,28 @@ class LayerTable:
         if id(module) in self._openers:
             with suppress(Exception):
                 self._close(module, (), _main_output(output))
+            if "_orig_mod" in module._modules and self._rows[-1].module is module:
+                self._list_unseen_layers(module)
 
     def render(self) -> str:
         columns = [ColumnSettings.NUM_PARAMS]
         if self.saw_calls:
             columns.insert(0, ColumnSettings.OUTPUT_SIZE)
-            rows = self._rows
-            rows[0].calculate_num_params()
-            torchinfo.add_missing_container_layers(rows)
-            torchinfo.set_children_layers(rows)
         else:
-            rows = torchinfo.summary(self._root, verbose=0).summary_list
+            self._list_unseen_layers(self._root)
+        rows = self._rows
+        rows[0].calculate_num_params()
+        torchinfo.add_missing_container_layers(rows)
+        torchinfo.set_children_layers(rows)
         depths = range(_DEEPEST, 0, -1)
         depth = next((d for d in depths if sum(r.depth <= d for r in rows) <= _MOST_ROWS), 1)
         formatting = FormattingOptions(depth, 0, tuple(columns), 22, {RowSettings.VAR_NAMES})
         return repr(ModelStatistics(rows, [], 0, formatting))
+
+    def _list_unseen_layers(self, part: nn.Module) -> None:
+        """Compiled code hides its calls, so its layers get rows without shapes."""
+        for layer in list(part.modules())[1:]:
+            self.before(layer, ())
 
     def _describe(
         self, name: str, module: nn.Module, parent: LayerInfo | None, called: set[int]

@@ -1,0 +1,162 @@
+"""Lightning's private attributes still mean what we take them to mean."""
+
+import inspect
+from datetime import timedelta
+
+import lightning.pytorch as pl
+import pytest
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.plugins import MixedPrecision, Precision
+from torchmetrics import MeanMetric
+
+from lit_guide.callbacks._support import internals
+from tests.callbacks.jobs import Plain, at, fit, loader
+from tests.helpers import quiet_trainer
+
+
+def seen_at(hook, read, module=None, **options):
+    seen = []
+    fit(module or Plain(), at(hook, lambda module: seen.append(read(module))), **options)
+    return seen
+
+
+def test_each_function_has_a_test():
+    functions = inspect.getmembers(internals, inspect.isfunction)
+    names = [name for name, function in functions if function.__module__ == internals.__name__]
+    assert [name for name in names if f"test_{name}" not in globals()] == []
+
+
+def test_running_hook():
+    module, seen = Plain(), []
+    module.net.register_forward_hook(lambda *args: seen.append(internals.running_hook(module)))
+    assert seen_at("on_train_end", internals.running_hook, module) == ["on_train_end"]
+    assert seen == ["validation_step"] * 2 + ["training_step"] * 4 + ["validation_step"] * 2
+    assert internals.running_hook(module) is None
+
+
+def test_is_accumulating():
+    seen = seen_at(
+        "on_train_batch_end",
+        lambda module: internals.is_accumulating(module.trainer),
+        accumulate_grad_batches=3,
+    )
+    assert seen == [True, True, False, False]
+
+
+def test_was_given_precision_plugin():
+    assert not internals.was_given_precision_plugin(quiet_trainer())
+    assert not internals.was_given_precision_plugin(quiet_trainer(precision="bf16-mixed"))
+    assert internals.was_given_precision_plugin(quiet_trainer(plugins=[Precision()]))
+    strategy = pl.strategies.SingleDeviceStrategy(precision_plugin=Precision())
+    assert internals.was_given_precision_plugin(quiet_trainer(strategy=strategy))
+
+
+def test_build_precision_plugin():
+    trainer = quiet_trainer()
+    plugin = internals.build_precision_plugin(trainer, "bf16-mixed")
+    assert (type(plugin), plugin.precision, plugin.device) == (MixedPrecision, "bf16-mixed", "cpu")
+    assert trainer.precision == "32-true"
+
+
+def test_logged_metric_object():
+    class Job(Plain):
+        def validation_step(self, batch, batch_idx):
+            self.mean.update(1.0)
+            self.log_dict({"object": self.mean, "number": 1.0})
+
+    def read(module):
+        names = ("object", "number", "absent")
+        return [internals.logged_metric_object(module.trainer, name) for name in names]
+
+    module = Job()
+    module.mean = MeanMetric()
+    found, number, absent = seen_at("on_validation_end", read, module)[-1]
+    assert found is module.mean
+    assert (number, absent) == (None, None)
+
+
+def test_add_loader_scores():
+    add = at(
+        "on_validation_epoch_end", lambda m: internals.add_loader_scores(m.trainer, 1, {"a": 2})
+    )
+    results = quiet_trainer(callbacks=[add]).validate(Plain(), [loader(), loader()], verbose=False)
+    assert [result.get("a") for result in results] == [None, 2]
+
+
+def test_checkpoint_settings():
+    changes = {
+        "dirpath": "a",
+        "filename": "a",
+        "monitor": "a",
+        "verbose": True,
+        "save_last": True,
+        "save_top_k": -1,
+        "save_on_exception": True,
+        "save_weights_only": True,
+        "mode": "max",
+        "auto_insert_metric_name": False,
+        "every_n_train_steps": 2,
+        "train_time_interval": timedelta(hours=1),
+        "every_n_epochs": 2,
+        "save_on_train_epoch_end": False,
+        "enable_version_counter": False,
+    }
+    kind = pl.callbacks.ModelCheckpoint
+    assert set(changes) == set(inspect.signature(kind).parameters)
+    default = internals.checkpoint_settings(kind())
+    assert internals.checkpoint_settings(kind()) == default
+    for name, value in changes.items():
+        assert internals.checkpoint_settings(kind(**{name: value})) != default, name
+
+
+@pytest.mark.parametrize(
+    ("options", "is_default"),
+    [({}, True), ({"max_depth": 2}, False), ({"header_style": "a"}, False)],
+)
+def test_summary_settings(options, is_default):
+    kind = pl.callbacks.RichModelSummary
+    same = internals.summary_settings(kind(**options)) == internals.summary_settings(kind())
+    assert same == is_default
+
+
+def test_logging_step():
+    seen = seen_at(
+        "on_train_batch_end",
+        lambda module: internals.logging_step(module.trainer),
+        accumulate_grad_batches=2,
+    )
+    assert seen == [0, 0, 1, 1]
+
+
+def test_has_trainer():
+    module = Plain()
+    assert not internals.has_trainer(module)
+    fit(module)
+    assert internals.has_trainer(module)
+
+
+def test_is_logging_step():
+    seen = seen_at(
+        "on_train_batch_end",
+        lambda module: internals.is_logging_step(module.trainer),
+        log_every_n_steps=2,
+    )
+    assert seen == [False, True, False, True]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_subcommand_parser(monkeypatch):
+    class Command(LightningCLI):
+        def _run_subcommand(self, subcommand):
+            pass
+
+    class Job(pl.LightningModule):
+        pass
+
+    monkeypatch.setattr("sys.argv", ["main.py"])
+    options = {"seed_everything_default": False, "trainer_defaults": {"logger": False}}
+    cli = Command(Job, args=["predict"], **options)
+    assert "--return_predictions" in internals.subcommand_parser(cli, "predict").format_usage()
+    assert "--return_predictions" not in internals.subcommand_parser(cli, "fit").format_usage()
+    bare = Command(Job, args=[], run=False, **options)
+    assert internals.subcommand_parser(bare, None) is bare.parser
