@@ -2,20 +2,15 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from itertools import count
 from typing import Any, Literal
 
-import torch
 from lightning.pytorch import LightningDataModule
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 from typing_extensions import override
 
 from lit_guide import seeding
-from lit_guide._loading import order, sources
-from lit_guide._loading.loader import KeyedLoader, unchanged
-from lit_guide._loading.samples import KeyedSamples
-from lit_guide._loading.streams import KeyedBatches, SizedKeyedBatches
+from lit_guide._loading import building, order, sources
 from lit_guide.callbacks._support import errors
 from lit_guide.callbacks._support.errors import InputError
 from lit_guide.callbacks._support.output import say
@@ -119,25 +114,11 @@ class GuideDataModule(LightningDataModule):
     @override
     def train_dataloader(self) -> DataLoader:
         (source,) = self._require("train")
-        seed = self._seed_used = self._seed().value
         if sources.is_stream(source):
             self._refuse_for_stream()
-            loader = self._stream_loader(source, "train", seed)
-            trainer = self.trainer
-            loader.next_epoch = (lambda: trainer.current_epoch) if trainer else count().__next__
-            return loader
+        self._seed_used = self._seed().value
         indices, _ = self._split()
-        weights = order.weights_of(self._weights, len(source), indices)
-        sampler = order.EpochOrder(len(indices), seed, weights, self.trainer)
-        if self.drop_last and len(sampler) < self.batch_size:
-            raise InputError(
-                f"drop_last=True leaves no batch: there are {len(sampler)} training samples and "
-                f"batch_size is {self.batch_size}. Lower batch_size, or turn drop_last off."
-            )
-        samples = KeyedSamples(source, indices, self.train_transform, seed)
-        return self._loader(
-            samples, int(self.batch_size), sampler=sampler, drop_last=self.drop_last
-        )
+        return building.training_loader(self, source, indices, self._weights, self._seed_used)
 
     @override
     def val_dataloader(self) -> Any:
@@ -145,7 +126,7 @@ class GuideDataModule(LightningDataModule):
             return self._eval_loaders("val")
         _, indices = self._split()
         if len(indices):
-            return self._eval_loader(self._datasets("train")[0], "val", indices)
+            return building.evaluation_loader(self, self._datasets("train")[0], "val", indices)
         if self.trainer is not None and self.trainer.state.fn == "validate":
             self._require("val")
         # An empty list is how Lightning is told that there is no validation, yet it warns of one.
@@ -209,48 +190,10 @@ class GuideDataModule(LightningDataModule):
             raise InputError("val_fraction can't split an iterable dataset. Pass val= instead.")
 
     def _eval_loaders(self, split: str) -> Any:
-        loaders = [self._eval_loader(source, split) for source in self._require(split)]
+        loaders = [
+            building.evaluation_loader(self, source, split) for source in self._require(split)
+        ]
         return loaders[0] if len(loaders) == 1 else loaders
-
-    def _eval_loader(self, source: Any, split: str, indices: Any = None) -> DataLoader:
-        # Not the run's seed: evaluation data must be the same in every run that is compared.
-        if sources.is_stream(source):
-            return self._stream_loader(source, split, "evaluation")
-        indices = range(len(source)) if indices is None else indices
-        samples = KeyedSamples(source, indices, self.eval_transform, "evaluation")
-        return self._loader(samples, int(self.eval_batch_size or self.batch_size))
-
-    def _stream_loader(self, source: Any, split: str, seed: int | str) -> KeyedLoader:
-        training = split == "train"
-        # Workers that split a stream each end on a short batch, and Lightning stops at the length.
-        one_reader = self.num_workers <= 1 and order.placement(self.trainer)[1] == 1
-        kind = SizedKeyedBatches if one_reader and sources.length(source) else KeyedBatches
-        batches = kind(
-            source,
-            split,
-            self.train_transform if training else self.eval_transform,
-            seed,
-            int(self.batch_size if training else self.eval_batch_size or self.batch_size),
-            drop_last=training and self.drop_last,
-            collate=self.collate_fn or default_collate,
-        )
-        return self._loader(batches, None)
-
-    def _loader(self, dataset: Dataset, batch_size: int | None, **options: Any) -> KeyedLoader:
-        on_cuda = torch.cuda.is_available()
-        if self.trainer is not None:
-            on_cuda = self.trainer.strategy.root_device.type == "cuda"
-        return KeyedLoader(
-            dataset,
-            batch_size=batch_size,
-            collate_fn=unchanged if batch_size is None else self.collate_fn,
-            num_workers=int(self.num_workers),
-            persistent_workers=self.num_workers > 0,
-            pin_memory=on_cuda if self.pin_memory == "auto" else bool(self.pin_memory),
-            # Its own, or starting the loader would draw from the one that dropout uses.
-            generator=torch.Generator(),
-            **options,
-        )
 
     def _describe(self) -> list[tuple[str, str, str]]:
         """Rows for the start-up table. There are none if a subclass builds its own loader."""

@@ -38,10 +38,10 @@ class Recording(ClassificationModule):
             json.dump(seen, file)
 
 if __name__ == "__main__":
-    samples = blobs(40)
+    samples = blobs(53)
     samples.tensors[1][::3] = -100
     module = Recording(mlp(), 3, optimizer=partial(torch.optim.SGD, lr=0.3), accumulate=3)
-    data = GuideDataModule(samples, test=blobs(8), val_fraction=0.25, batch_size=4)
+    data = GuideDataModule(samples, test=blobs(8), val_fraction=0.2, batch_size=5)
     trainer = quiet_trainer(devices=2, strategy=sys.argv[1], enable_checkpointing=True)
     trainer.fit(module, data)
     trainer.test(module, data, ckpt_path="best")
@@ -59,16 +59,18 @@ def test_two_ranks_share_a_drawn_seed_and_train_like_one_plain_loop(strategy):
 
     in_turn = [b for pair in zip(first["batches"], second["batches"], strict=True) for b in pair]
     batches = [tuple(map(torch.tensor, batch)) for batch in in_turn]
-    assert len(torch.cat([inputs for inputs, _ in batches]).unique(dim=0)) == 30
+    assert len(torch.cat([inputs for inputs, _ in batches]).unique(dim=0)) == 42
     network = mlp()
     plain_loop(network, batches, torch.optim.SGD(network.parameters(), lr=0.3), window=6, clip=1)
     assert (
         first["weights"] == second["weights"] == pytest.approx(weights(network).tolist(), abs=1e-5)
     )
 
-    inputs, labels = blobs(40).tensors
+    inputs, labels = blobs(53).tensors
     labels[::3] = -100
+    # 11 samples in batches of 5: one rank has a second batch's worth, and the other hasn't.
     held_out = first["held_out"]
+    assert len(held_out) == 11
     loss = torch.nn.functional.cross_entropy(network(inputs[held_out]), labels[held_out])
     assert first["val_loss"] == second["val_loss"] == pytest.approx(loss.item(), abs=1e-5)
     assert done.stdout.count("drawn") == 1

@@ -1,6 +1,7 @@
-"""Which samples go to training, and in what order."""
+"""Which samples go to which side of the split, to which rank, and in what order."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -93,3 +94,31 @@ class EpochOrder(DistributedSampler):
         draws = torch.rand(self._size, generator=generator, dtype=torch.float64)
         total = self._cumulative_weights[-1]
         return torch.searchsorted(self._cumulative_weights, (1 - draws) * total)
+
+
+class EvenBatches(DistributedSampler):
+    """Yields this rank's evaluation batches, as lists of positions, without repeating a sample.
+
+    Every rank gets equally many batches, or a collective call in a step would wait for ever.
+    """
+
+    def __init__(self, size: int, batch_size: int, rank: int, ranks: int) -> None:
+        super().__init__(range(size), num_replicas=ranks, rank=rank, shuffle=False)  # type: ignore[arg-type]
+        self._positions = range(rank, size, ranks)
+        self._batch_size = batch_size
+        self._batches = -(-self.num_samples // batch_size)
+
+    @staticmethod
+    def can_share(size: int, batch_size: int, ranks: int) -> bool:
+        """Whether the rank with the fewest samples has one for each batch."""
+        return size >= ranks and (batch_size > 1 or size % ranks == 0)
+
+    def __len__(self) -> int:
+        return self._batches
+
+    def __iter__(self) -> Iterator[list[int]]:
+        starts = [number * self._batch_size for number in range(self._batches)]
+        # A rank that is one sample short of a last batch takes one from the batch before.
+        starts[-1] = min(starts[-1], len(self._positions) - 1)
+        for start, end in pairwise([*starts, len(self._positions)]):
+            yield list(self._positions[start:end])

@@ -41,7 +41,9 @@ class KeyedSamples(Dataset):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, key: int | tuple[int, int]) -> Any:
+    def __getitem__(self, key: int | tuple[int, int] | list[int]) -> Any:
+        if isinstance(key, list):
+            return [self[position] for position in key]
         # The epoch travels with the key, so persistent workers never hold a stale one.
         epoch, position = key if isinstance(key, tuple) else (0, key)
         index = int(self.indices[position])

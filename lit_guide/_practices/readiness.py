@@ -61,10 +61,9 @@ def data_rows(trainer: Trainer) -> list[Row]:
     datamodule: Any = trainer.datamodule  # type: ignore[attr-defined]
     describe = getattr(datamodule, "_describe", None)
     rows = [Row(*row) for row in describe()] if describe else []
-    if not rows:
-        source = "order and augmentation aren't keyed by (seed, epoch, index)"
-        rows = [Row("data", "your own loader", source)]
+    if rows:
+        return rows
+    source = "order and augmentation aren't keyed by (seed, epoch, index)"
     if trainer.world_size > 1:
-        source = f"samples are repeated to share them evenly among {trainer.world_size} processes"
-        rows.append(Row("exact scores", "off", source))
-    return rows
+        source += "; evaluation may count some samples twice"
+    return [Row("data", "your own loader", source)]
