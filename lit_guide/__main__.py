@@ -12,6 +12,13 @@ _COMMANDS = {
     "predict": "save a checkpoint's predictions to a file",
     "demo": "train on handwritten digits, and test the best checkpoint",
 }
+_DEMO_USAGE = "lit-guide demo [--print_config] [--KEY VALUE ...]"
+_DEMO_HELP = (
+    "Trains a small CNN on scikit-learn's handwritten digits, tests the best checkpoint, and "
+    "prints its test_accuracy. The run is saved under lightning_logs. It takes the options of "
+    "`lit-guide fit`, such as --trainer.max_epochs 3. --print_config shows the config, as a start "
+    "for your own."
+)
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -26,6 +33,8 @@ def main(args: Sequence[str] | None = None) -> int:
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(args[:1]).command
+    if command == "demo" and {"-h", "--help"}.intersection(args):
+        argparse.ArgumentParser(usage=_DEMO_USAGE, description=_DEMO_HELP).parse_args(["--help"])
 
     # As with `python -m`, so that a config can name classes from the working folder.
     if os.getcwd() not in sys.path:
@@ -35,9 +44,9 @@ def main(args: Sequence[str] | None = None) -> int:
 
         run_demo(args[1:])
     else:
-        from lit_guide.cli import GuideCLI
+        from lit_guide.cli import _run_command
 
-        GuideCLI(args=args, parser_kwargs={"prog": "lit-guide"})
+        _run_command(args)
     return 0
 
 

@@ -2,8 +2,11 @@
 
 import os
 import sys
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import yaml
 from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
@@ -13,13 +16,14 @@ from lit_guide._command import messages
 from lit_guide._command.parser import GuideParser
 from lit_guide._command.predictions import PredictionFile
 from lit_guide._command.record import RunRecord
-from lit_guide._command.resolving import resolve_checkpoint
+from lit_guide._command.resolving import log_beside_checkpoint, resolve_checkpoint
 from lit_guide._practices.default_callbacks import supply_checkpoint
 from lit_guide.callbacks._support import internals
-from lit_guide.callbacks._support.checkpoint_file import read_training_checkpoint
+from lit_guide.callbacks._support.checkpoint_file import check_reads, read_training_checkpoint
+from lit_guide.callbacks._support.errors import InputError, check_integer
 from lit_guide.callbacks._support.output import say
 from lit_guide.module import GuideModule
-from lit_guide.seeding import check_seed
+from lit_guide.seeding import check_seed, seed_generators
 
 __all__ = ["GuideCLI"]
 
@@ -67,14 +71,13 @@ class GuideCLI(LightningCLI):
         is_parsed = isinstance(args, dict | Namespace)
         self.config = parser.parse_object(args) if is_parsed else parser.parse_args(args)  # type: ignore[arg-type]
         job = self._job()
+        check_seed("seed", self._modules_seed())
         if job.seed_everything is True:
-            # The module's seed, so that it also governs the network, which is built first.
-            seeds = (job.get("model.init_args.seed"), job.get("model.seed"))
-            fallback = None if "PL_GLOBAL_SEED" in os.environ else 0
-            seed = next((seed for seed in seeds if isinstance(seed, int)), fallback)
-            job.seed_everything = True if seed is None else seed
+            fallback = True if "PL_GLOBAL_SEED" in os.environ else 0
+            job.seed_everything = fallback if self._modules_seed() is None else self._modules_seed()
         if not isinstance(job.seed_everything, bool):
-            check_seed("seed", job.seed_everything)
+            check_seed("seed_everything", job.seed_everything)
+        _check_trainer(job.trainer)
         # Hidden for now, or Lightning would let the file's hyperparameters override the config.
         if job.get("ckpt_path") is not None:
             self._ckpt_path, job.ckpt_path = str(job.ckpt_path), None
@@ -84,8 +87,12 @@ class GuideCLI(LightningCLI):
 
     @override
     def instantiate_classes(self) -> None:
+        # The network is built before its module, whose seed must govern it too.
+        if (seed := self._modules_seed()) is not None:
+            seed_generators(seed)
         with messages.building_from_config():
             super().instantiate_classes()
+        check_reads(self.trainer)
         job, command = self._job(), self.subcommand
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
         if isinstance(self.model, GuideModule):
@@ -99,8 +106,11 @@ class GuideCLI(LightningCLI):
             self.config_init[command].ckpt_path = path
             # A training run is repeated from its start, however often it was resumed.
             job.ckpt_path = None if command == "fit" else path
+            if command == "fit" and path and job.trainer.get("logger") in (None, True):
+                log_beside_checkpoint(self, path, job)
         parser = internals.subcommand_parser(self, command)
-        record = RunRecord(parser.dump(job, skip_none=False, format="yaml"))
+        dump = partial(parser.dump, job, skip_none=False, format="yaml")
+        record = RunRecord(dump(), yaml.safe_load(dump(skip_link_targets=False))["model"])
         callbacks.insert(0, record)
         if command == "predict":
             callbacks.insert(1, PredictionFile(job.out, record))
@@ -115,6 +125,10 @@ class GuideCLI(LightningCLI):
         """The settings of the chosen subcommand."""
         command = self.config.get("subcommand")
         return self.config[command] if command else self.config
+
+    def _modules_seed(self) -> int | None:
+        seeds = (self._job().get(key) for key in ("model.init_args.seed", "model.seed"))
+        return next((seed for seed in seeds if type(seed) is int and seed >= 0), None)
 
     def _choose_checkpoint(self) -> str | None:
         if self._ckpt_path in ("best", "last"):
@@ -131,3 +145,24 @@ class GuideCLI(LightningCLI):
                 file=sys.stderr,
             )
         return self._ckpt_path
+
+
+def _check_trainer(settings: Namespace) -> None:
+    """Refuses values that the Trainer takes unchecked, and trips over later."""
+    for key in ("accumulate_grad_batches", "check_val_every_n_epoch"):
+        if settings.get(key) is not None:
+            check_integer(f"trainer.{key}", settings[key], minimum=1)
+    if (limit := settings.get("gradient_clip_val") or 0) < 0:
+        raise InputError(
+            f"trainer.gradient_clip_val={limit} is not valid. Use a number above 0, or 0 for no "
+            "clipping."
+        )
+    if os.path.isfile(root := settings.get("default_root_dir") or ""):
+        raise InputError(f"trainer.default_root_dir={root} is a file. Name a folder.")
+
+
+def _run_command(args: Sequence[str], cli: type[GuideCLI] = GuideCLI) -> None:
+    """Runs `lit-guide ARGS`, without building the parsers of the other subcommands."""
+    chosen = {args[0]: cli.subcommands()[args[0]]}
+    narrowed = type(cli.__name__, (cli,), {"subcommands": staticmethod(lambda: chosen)})
+    narrowed(args=list(args), parser_kwargs={"prog": "lit-guide"})

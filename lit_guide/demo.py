@@ -16,7 +16,7 @@ from typing_extensions import override
 
 from lit_guide._command import messages
 from lit_guide.callbacks import MemoryReport
-from lit_guide.cli import GuideCLI
+from lit_guide.cli import GuideCLI, _run_command
 from lit_guide.data import GuideDataModule
 
 _TEST_SAMPLES = 360
@@ -83,4 +83,4 @@ def run_demo(overrides: Sequence[str]) -> None:
     with warnings.catch_warnings():
         # The digits sit in memory, where workers would only slow things down.
         warnings.filterwarnings("ignore", ".*does not have many workers")
-        _DemoCLI(args=["fit", "--config", config, *overrides], parser_kwargs={"prog": "lit-guide"})
+        _run_command(["fit", "--config", config, *overrides], _DemoCLI)

@@ -2,12 +2,23 @@
 
 import codecs
 import os
+import re
 
 import yaml
 
 from lit_guide.callbacks._support.errors import InputError
 
 _LARGEST_BYTES = 1_000_000
+# What comes along with text that was copied from a web page or a chat.
+_PASTED = {
+    r"```": "this is Markdown's code fence. Remove the lines with ```.",
+    r"[ -]*([\w.]+:?)?[\xa0\u2000-\u200b\u202f\u3000]": (
+        "there is a no-break or other special space. Type a plain one."
+    ),
+    r"[ -]*([\w.]+: +)?[\u201c\u2018][^#]*[\u201d\u2019] *(#|$)": (
+        "YAML would keep these curly quotes as part of the value. Use straight ones."
+    ),
+}
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -31,6 +42,10 @@ def read_config(path: str) -> str:
         raise InputError(f"{name}, line {line}: this isn't UTF-8 text. Save it as UTF-8.") from None
     if "\0" in text:
         raise InputError(f"{name} isn't UTF-8 text. Save it as UTF-8.")
+    for number, line_text in enumerate(text.splitlines(), start=1):
+        for pattern, problem in _PASTED.items():
+            if re.match(pattern, line_text):
+                raise InputError(f"{name}, line {number}: {problem}")
     _check_structure(name, text)
     return text
 

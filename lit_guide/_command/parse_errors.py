@@ -59,6 +59,10 @@ def _unknown_class(message: str) -> str | None:
         )
     if found := re.search(r"Expected a dot import path string: (\S+)", message):
         return f"The class {found[1]!r} is unknown. Give its full path, as in torch.optim.AdamW."
+    if found := re.search(
+        r"Expected '(\S+)' to be a function that returns .*?(\w+)'?>?\.", message
+    ):
+        return f"{found[1]} must say what it returns. Annotate it with `-> {found[2]}`."
     if found := re.search(r"Import path (\S+) does not correspond to a subclass of (\w+)", message):
         return f"{found[1]} is not a {found[2]}. Name a class that is."
     return None
@@ -70,9 +74,22 @@ def _missing_argument(message: str) -> str | None:
         return None
     if re.fullmatch(r"\w+\.model", found[1]):
         return "There is no model. Pass --config FILE with a `model:` section, or --model CLASS."
-    classes = re.findall(r"class_path '(.+?)'", message[: found.start()])
-    owner = classes[-1] if classes else "The config"
+    innermost = message[: found.start()].rpartition("Parser key")[2]
+    classes = re.findall(r"class_path '(.+?)'", innermost)
+    owner = classes[-1] if classes else "It"
     return f"{owner} needs {found[1]}. Add what is missing under its init_args."
+
+
+def _missing_file(message: str) -> str | None:
+    found = re.fullmatch(
+        r'Parser key "config": (File does not exist|Path is not a file): .+', message
+    )
+    return found and f"{message.partition(': ')[2]}. Give the path of a YAML file."
+
+
+def _wrong_encoding(message: str) -> str | None:
+    is_wrong = "codec can't decode" in message
+    return "The file that it names isn't UTF-8 text. Save it as UTF-8." if is_wrong else None
 
 
 def _wrong_type(message: str) -> str | None:
@@ -86,6 +103,8 @@ def _wrong_type(message: str) -> str | None:
 
 
 _EXPLAINERS: tuple[Callable[[str], str | None], ...] = (
+    _missing_file,
+    _wrong_encoding,
     _unknown_key,
     _unknown_class,
     _missing_argument,

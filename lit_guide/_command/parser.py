@@ -8,7 +8,7 @@ from jsonargparse.typing import Path_fr
 from lightning.pytorch.cli import LightningArgumentParser
 from typing_extensions import override
 
-from lit_guide._command import messages
+from lit_guide._command import blame, messages
 from lit_guide._command.config_text import read_config
 from lit_guide._command.parse_errors import condense
 from lit_guide.callbacks._support.errors import InputError
@@ -36,4 +36,6 @@ class GuideParser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
             super().error(message, ex)
+        if bug := blame.bug_while_importing(ex):
+            raise bug from bug.__cause__
         messages.fail(condense(message), status=2)

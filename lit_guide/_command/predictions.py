@@ -1,16 +1,17 @@
 """Writes `lit-guide predict`'s results to a file."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import fsspec
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
-from torch import Tensor, distributed
+from torch import distributed
 from typing_extensions import override
 
+from lit_guide._command.joining import join_in_order
 from lit_guide._command.record import RunRecord
 from lit_guide.callbacks._support.errors import InputError
 from lit_guide.callbacks._support.output import say
@@ -54,7 +55,7 @@ class PredictionFile(BasePredictionWriter):
     ) -> None:
         per_loader = predictions if len(batch_indices) > 1 else [predictions]
         results = [
-            _gathered(batches, indices) if trainer.world_size > 1 else _joined(list(batches))
+            _from_all_ranks(trainer, batches, indices)
             for batches, indices in zip(per_loader, batch_indices, strict=True)
         ]
         if not trainer.is_global_zero:
@@ -65,37 +66,12 @@ class PredictionFile(BasePredictionWriter):
         say(trainer, f"Saved {path}")
 
 
-def _joined(batches: list[Any]) -> Any:
-    """Concatenates tensors and lists, field by field. What doesn't join stays a list of batches."""
-    first = batches[0] if batches else None
-    if isinstance(first, Mapping):
-        return {key: _joined([batch[key] for batch in batches]) for key in first}
-    if isinstance(first, tuple):
-        return tuple(_joined(list(field)) for field in zip(*batches, strict=True))
-    if isinstance(first, list) and not any(isinstance(item, Tensor) for item in first):
-        return [item for batch in batches for item in batch]
-    if isinstance(first, Tensor) and first.ndim > 0:
-        if all(batch.shape[1:] == first.shape[1:] for batch in batches):
-            return torch.cat(batches)
-        # Padded to different lengths: one tensor per sample.
-        return [row.clone() for batch in batches for row in batch]
-    return batches
-
-
-def _gathered(batches: Sequence[Any], indices: Sequence[Sequence[int]]) -> Any:
-    shares: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(shares, (list(batches), list(indices)))
-    joined = _joined([batch for share, _ in shares for batch in share])
-    places = [index for _, share in shares for batch in share for index in batch]
-    return _reordered(joined, sorted(range(len(places)), key=places.__getitem__))
-
-
-def _reordered(joined: Any, order: list[int]) -> Any:
-    """Predictions whose samples aren't known, as from a stream, stay in the order of the ranks."""
-    if isinstance(joined, dict):
-        return {key: _reordered(field, order) for key, field in joined.items()}
-    if isinstance(joined, tuple):
-        return tuple(_reordered(field, order) for field in joined)
-    if len(joined) != len(order):
-        return joined
-    return joined[order] if isinstance(joined, Tensor) else [joined[place] for place in order]
+def _from_all_ranks(trainer: Trainer, batches: Sequence[Any], indices: Sequence[Any]) -> Any:
+    shares: list[Any] = [(list(batches), list(indices))]
+    if trainer.world_size > 1:
+        mine, shares = shares[0], [None] * distributed.get_world_size()
+        distributed.all_gather_object(shares, mine)
+    return join_in_order(
+        [batch for share, _ in shares for batch in share],
+        [batch for _, share in shares for batch in share],
+    )

@@ -11,6 +11,7 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
+from lit_guide._practices.rebuilding import store_arguments
 from lit_guide.callbacks import Checkpoint
 from lit_guide.callbacks._support import run_folder
 from lit_guide.callbacks._support.checkpoint_file import stamp, versions
@@ -24,9 +25,15 @@ _INSTANTIATOR = "lightning.pytorch.cli.instantiate_module"
 
 
 class RunRecord(Callback):
-    """Writes config.yaml and result.json to the run's folder, and the config into checkpoints."""
+    """Writes config.yaml and result.json to the run's folder, and the config into checkpoints.
 
-    def __init__(self, config_text: str) -> None:
+    Args:
+        config_text: The config as the parser takes it back.
+        model: Its model section, with the values that argument links fill in.
+    """
+
+    def __init__(self, config_text: str, model: dict[str, Any]) -> None:
+        self._model = model
         self._config_text = config_text
         self._config = yaml.safe_load(config_text)
         self._commit = _git_commit()
@@ -55,13 +62,18 @@ class RunRecord(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         stamp(checkpoint, config=self._config)
-        if "_instantiator" in checkpoint.get("hyper_parameters", {}):
-            return
-        model = self._config["model"]
+        model = self._model
         if "class_path" in model:
             arguments = {**model.get("init_args", {}), **model.get("dict_kwargs", {})}
             model = {"_class_path": model["class_path"], **arguments}
-        checkpoint["hyper_parameters"] = {**model, "_instantiator": _INSTANTIATOR}
+        if isinstance(pl_module, GuideModule):
+            # Links that apply once the data is built leave no value in the config.
+            given = _plain_arguments(pl_module)
+            model = model | {name: given[name] for name in given if model.get(name) is None}
+        # `save_hyperparameters` knows those too, but may have been told to ignore the network.
+        saved = checkpoint.get("hyper_parameters", {})
+        saved = saved if "_instantiator" in saved else {}
+        checkpoint["hyper_parameters"] = {**model, **saved, "_instantiator": _INSTANTIATOR}
         checkpoint["hparams_name"] = "kwargs"
 
     @override
@@ -93,6 +105,12 @@ class RunRecord(Callback):
         _write(path, json.dumps(self._result, indent=2, ensure_ascii=False) + "\n")
         if is_first and stage != "predict":
             say(trainer, f"Saved {path}")
+
+
+def _plain_arguments(module: GuideModule) -> dict[str, Any]:
+    scratch: dict[str, Any] = {}
+    store_arguments(module._guide.arguments, scratch)
+    return scratch["hyper_parameters"]
 
 
 def _keeps_records(trainer: Trainer) -> bool:

@@ -1,11 +1,13 @@
-"""What `--ckpt_path best` and `last` mean in a new process."""
+"""What `--ckpt_path best` and `last` mean in a new process, and where a resumed run logs."""
 
 import os
 from collections.abc import Mapping
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lit_guide.callbacks import Checkpoint
 from lit_guide.callbacks._support import run_folder
@@ -13,8 +15,8 @@ from lit_guide.callbacks._support.checkpoint_file import read_training_checkpoin
 from lit_guide.callbacks._support.errors import InputError
 from lit_guide.callbacks._support.lineage import run_classes
 
-# No deeper than a logger's NAME/version_N, so that a dataset under the root isn't walked.
-_RUN_PATTERNS = ("", "*/", "*/*/")
+# No deeper than a logger's NAME/version_N/resume_N, so that a dataset isn't walked.
+_RUN_PATTERNS = ("", "*/", "*/*/", "*/*/resume_*/")
 
 
 def resolve_checkpoint(cli: LightningCLI, which: str, job: Any) -> str | None:
@@ -34,7 +36,7 @@ def resolve_checkpoint(cli: LightningCLI, which: str, job: Any) -> str | None:
             f"The newest run, {folder}, has no {which}.ckpt. Use --ckpt_path {other}, or give a "
             "file's path."
         )
-    ours = stamped(read_training_checkpoint(path, verify=False))
+    ours = _our_part(path, job)
     saved = {**ours.get("classes", {}), **_dataset_class(ours.get("config", {}))}
     now = {**run_classes(cli.model, cli.datamodule), **_dataset_class(job.as_dict())}
     for part in (part for part in now if part in saved and saved[part] != now[part]):
@@ -43,6 +45,35 @@ def resolve_checkpoint(cli: LightningCLI, which: str, job: Any) -> str | None:
             f"{now[part]}. Give each job its own trainer.default_root_dir, or give a file's path."
         )
     return path
+
+
+def log_beside_checkpoint(cli: LightningCLI, path: str, job: Any) -> None:
+    """Moves the Trainer's own logger into the folder of the run that is being resumed.
+
+    It gets a subfolder, because CSVLogger deletes the metrics.csv that it finds.
+    """
+    logger: Any = cli.trainer.logger
+    # A GuideModule adds its own only when the run starts.
+    given = (c for c in cli.trainer.checkpoint_callbacks if isinstance(c, Checkpoint))
+    checkpoint = next(given, Checkpoint())
+    if logger is None or checkpoint.dirpath is not None:
+        return
+    run = Path(path).absolute().parent.parent
+    if not os.path.isfile(path) or run.parent != Path(logger.root_dir).absolute():
+        return
+    # With another monitor, or files that it can't read safely, the Checkpoint takes a new folder.
+    monitor = checkpoint._given_monitor or getattr(cli.model, "monitor", "val_loss")
+    saved = {} if job.get("weights_only") is False else _our_part(path, job).get("run", {})
+    if saved.get("monitor") == monitor:
+        name = next(name for n in count(1) if not (run / (name := f"resume_{n}")).exists())
+        version = os.path.join(run.name, name)
+        cli.trainer.logger = type(logger)(logger.save_dir, name=logger.name, version=version)
+
+
+def _our_part(path: str, job: Any) -> dict[str, Any]:
+    if job.get("weights_only") is False:
+        return stamped(TorchCheckpointIO().load_checkpoint(path, weights_only=False))
+    return stamped(read_training_checkpoint(path, verify=False))
 
 
 def _newest_folder(trainer: Any) -> tuple[str | None, str]:
