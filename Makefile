@@ -2,7 +2,7 @@ PYTHON ?= python3.11
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: test demo lint format
+.PHONY: test demo lint format docs
 
 test: lint
 	$(BIN)/pytest -n 2
@@ -18,6 +18,9 @@ lint: $(READY)
 format: $(READY)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+docs: $(READY)
+	$(BIN)/python -W ignore -m lit_guide.callbacks._guard.pages docs/rules
 
 # torch goes in first and alone, so that no other package picks another build of it.
 $(READY): requirements.txt pyproject.toml

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lit_guide.callbacks.checks.runner import CheckRunner
+from lit_guide.callbacks._guard.runner import CheckRunner
 
 
 class EvalModeAssertion(CheckRunner):

@@ -6,8 +6,8 @@ from typing import Literal
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
+from lit_guide.callbacks._guard.runner import CheckRunner
 from lit_guide.callbacks._support.output import counted, say
-from lit_guide.callbacks.checks.runner import CheckRunner
 
 
 class Guard(CheckRunner):
@@ -37,13 +37,14 @@ class Guard(CheckRunner):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().teardown(trainer, pl_module, stage)
         found = self.findings[self._findings_before_run :]
-        if not found:
-            if stage == "fit":
-                say(trainer, "Guard: no findings.")
+        if not found and stage != "fit":
             return
-        lines = [f"Guard: {counted(len(found), 'finding')}."]
+        lines = [f"Guard: {counted(len(found), 'finding') if found else 'no findings'}."]
         for finding in found:
             # Hints were held back until now; the rest have been shown in full.
             headline = f"{finding.severity}[{finding.rule}] {finding.where}"
             lines.append(str(finding) if finding.severity == "hint" else headline)
+        for reason in dict.fromkeys(self._not_checked.values()):
+            rules = sorted(rule for rule, why in self._not_checked.items() if why == reason)
+            lines.append(f"Not fully checked, because {reason}: {', '.join(rules)}.")
         say(trainer, "\n".join(lines).replace("\n", "\n  "))

@@ -7,8 +7,8 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
+from lit_guide.callbacks._support import module_hooks
 from lit_guide.callbacks._support.layer_table import LayerTable
-from lit_guide.callbacks._support.module_hooks import ModuleHooks
 from lit_guide.callbacks._support.namespaces import Callback
 from lit_guide.callbacks._support.output import say
 
@@ -87,12 +87,12 @@ class Summary(Callback):
             self._due = False
             say(pl_module.trainer, _unavailable(error))
             return
-        hooks = ModuleHooks(table.before, table.after)
+        hooks = module_hooks.ModuleHooks(table.before, table.after)
         hooks.switch_on()
         cleanup = ExitStack()
         cleanup.callback(hooks.remove)
         if eagerly:
-            cleanup.enter_context(torch.compiler.set_stance("force_eager"))
+            cleanup.enter_context(module_hooks.eagerly())
         self._watching = (table, cleanup)
 
     def _stop_watching(self) -> LayerTable | None:

@@ -23,3 +23,11 @@ def isolated(tmp_path, monkeypatch):
     os.environ.update(environment)
     torch.use_deterministic_algorithms(False)
     torch.backends.cudnn.benchmark = False
+
+
+@pytest.fixture
+def fresh_compiler():
+    """Code compiled by an earlier test would be reused, or count towards torch's limit."""
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()

@@ -38,7 +38,7 @@ class LayerTable:
             with suppress(Exception):
                 self._openers[id(module)](module, args)
 
-    def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any, output: Any) -> None:
         if id(module) in self._openers:
             with suppress(Exception):
                 self._close(module, (), _main_output(output))

@@ -1,12 +1,14 @@
 """Watching every module call without attaching anything to the modules."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import (
+    _global_forward_hooks_with_kwargs,
     register_module_forward_hook,
     register_module_forward_pre_hook,
 )
@@ -15,6 +17,25 @@ from torch.nn.modules.module import (
 def is_capturing() -> bool:
     """Whether code runs to be compiled or exported. Side effects would break or enter the graph."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+_eager_users = 0
+_eager_stance = ExitStack()
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Runs compiled code uncompiled. Unlike torch's own, callbacks may leave it in any order."""
+    global _eager_users
+    if not _eager_users:
+        _eager_stance.enter_context(torch.compiler.set_stance("force_eager"))
+    _eager_users += 1
+    try:
+        yield
+    finally:
+        _eager_users -= 1
+        if not _eager_users:
+            _eager_stance.close()
 
 
 class ModuleHooks:
@@ -28,19 +49,20 @@ class ModuleHooks:
     def __init__(
         self,
         before: Callable[[nn.Module, tuple[Any, ...]], None],
-        after: Callable[[nn.Module, tuple[Any, ...], Any], None],
+        after: Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Any], None],
     ) -> None:
         def call_before(module: nn.Module, args: tuple[Any, ...]) -> None:
             if not is_capturing():
                 before(module, args)
 
-        def call_after(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        def call_after(module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
+            # After an exception, torch leaves out the keyword arguments.
             if not is_capturing():
-                after(module, args, output)
+                after(module, args, rest[0] if len(rest) == 2 else {}, rest[-1])
 
         handles = (
             register_module_forward_pre_hook(call_before),
-            register_module_forward_hook(call_after, always_call=True),
+            register_module_forward_hook(call_after, with_kwargs=True, always_call=True),
         )
         # The same keys go back in each time, because new ones would make compiled code recompile.
         self._slots: list[tuple[Any, int, Any]] = []
@@ -61,3 +83,5 @@ class ModuleHooks:
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
+            # torch's handle forgets this entry.
+            _global_forward_hooks_with_kwargs.pop(handle.id, None)

@@ -1,1 +1,1 @@
-"""The guard's rules, one file per family, and what runs them. All of it is private."""
+"""The guard's rules: a folder per family, and a file per rule. All of it is private."""

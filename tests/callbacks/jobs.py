@@ -92,8 +92,8 @@ def fit(module, *callbacks, validate=True, ckpt_path=None, **options):
 
 
 def findings(module, *callbacks, **options):
-    """What a guard finds in a fit, as (rule, severity, where)."""
-    guard = Guard()
+    """What the two rules of EvalModeAssertion find in a fit, as (rule, severity, where)."""
+    guard = Guard(select=["train-mode-in-eval", "grad-in-eval"])
     fit(module, *callbacks, guard, **options)
     return [(finding.rule, finding.severity, finding.where) for finding in guard.findings]
 

@@ -9,8 +9,8 @@ from torch import nn
 
 from lit_guide import ClassificationModule
 from lit_guide.callbacks import EvalModeAssertion, Guard, GuardError
-from lit_guide.callbacks.checks.evaluation import EvaluationRecorder
-from lit_guide.callbacks.checks.mode import TrainModeInEval
+from lit_guide.callbacks._guard.evaluation import EvaluationRecorder
+from lit_guide.callbacks.checks.mode.train_mode_in_eval import TrainModeInEval
 from tests.callbacks.jobs import Plain, at, fit, loader, score_by_hand
 from tests.helpers import mlp, quiet_trainer
 
@@ -148,10 +148,10 @@ def test_the_assertion_does_not_take_the_place_of_a_guard():
 )
 def test_a_check_that_breaks_is_switched_off_with_one_warning(owner, method, failed, monkeypatch):
     monkeypatch.setattr(owner, method, lambda *args: 1 / 0)
-    guard = Guard()
+    guard = Guard(select=[MODE, GRAD])
     with pytest.warns(UserWarning, match="The check") as caught:
         trainer = fit(Faulty(), guard, max_epochs=2)
     assert sum("ZeroDivisionError" in str(warning.message) for warning in caught) == len(failed)
-    assert guard.failed_checks == failed
+    assert sorted(guard.failed_checks) == sorted(failed)
     assert {finding.rule for finding in guard.findings} == {MODE, GRAD} - set(failed)
     assert trainer.global_step == 8

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from lit_guide.callbacks.checks import layers
-from lit_guide.callbacks.checks.call_site import CallSite, find_call_site
-from lit_guide.callbacks.checks.resampling import InputMemory
+from lit_guide.callbacks._guard import layers
+from lit_guide.callbacks._guard.call_site import CallSite, find_call_site
+from lit_guide.callbacks._guard.resampling import InputMemory
+from lit_guide.callbacks._guard.run import Run
 
 
 @dataclass
@@ -38,10 +38,10 @@ class Evaluation:
 class EvaluationRecorder:
     """Fills in an `Evaluation` from module calls. A sound evaluation gives it nothing to do."""
 
-    def __init__(self, root: LightningModule, evaluation: Evaluation) -> None:
+    def __init__(self, run: Run, evaluation: Evaluation) -> None:
         self.evaluation = evaluation
-        self._root = root
-        self._paths: dict[int, str] | None = None
+        self._root = run.module
+        self._path = run.path
         self._inputs = InputMemory()
         self._random_states: dict[int, Tensor] = {}
         self._weighted_layers_run: set[int] = set()
@@ -96,15 +96,6 @@ class EvaluationRecorder:
     def _may_have_run_compiled(self) -> bool:
         # A step that returns early calls no layer either.
         return bool(torch._dynamo.utils.counters["stats"]["unique_graphs"])
-
-    def _path(self, module: nn.Module) -> str | None:
-        """The module's name in the LightningModule, or None if it is someone else's."""
-        if self._paths is None:
-            self._paths = {
-                id(part): name.replace("._orig_mod", "") or type(part).__name__
-                for name, part in self._root.named_modules()
-            }
-        return self._paths.get(id(module))
 
     def _note_train_mode(self, module: nn.Module) -> None:
         path, seen = self._path(module), self.evaluation.in_train_mode

@@ -1,0 +1,137 @@
+"""Splits a run's forward passes into evaluations, and hands each to the checks."""
+
+import os
+from typing import Any
+
+from torch import nn
+from typing_extensions import override
+
+from lit_guide.callbacks._guard.evaluation import Evaluation, EvaluationRecorder
+from lit_guide.callbacks._guard.events import Observer
+from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._support import internals
+from lit_guide.callbacks._support.module_hooks import ModuleHooks
+
+# Forward passes in these hooks serve training: lazy layers, features, teachers, second passes.
+_TRAINING_HOOKS = frozenset(
+    {
+        "setup",
+        "configure_model",
+        "configure_optimizers",
+        "on_before_batch_transfer",
+        "batch_to_device",
+        "transfer_batch_to_device",
+        "on_after_batch_transfer",
+        "train_dataloader",
+        "training_step",
+        "backward",
+        "on_before_zero_grad",
+        "on_before_backward",
+        "on_after_backward",
+        "on_before_optimizer_step",
+        "optimizer_step",
+    }
+)
+_BEFORE_TRAINING = frozenset(
+    {"on_fit_start", "on_sanity_check_start", "on_train_start", "on_train_batch_start"}
+)
+
+
+class EvaluationObserver(Observer):
+    """Sends `on_evaluation` for Lightning's evaluation batches, and for passes in hooks."""
+
+    every_step = frozenset({"on_after_backward", "on_train_batch_end"})
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._root = run.module
+        self._process = os.getpid()
+        self._batch: EvaluationRecorder | None = None
+        self._by_hook: dict[str, EvaluationRecorder] = {}
+        self._hooks = ModuleHooks(self._before, self._after)
+        self._hooks.switch_on()
+
+    @override
+    def on_after_backward(self) -> None:
+        # The hooks rest during the training step. They wake this early to see the callbacks
+        # whose on_train_batch_end runs before ours.
+        self._hooks.switch_on()
+
+    @override
+    def on_train_batch_end(self, outputs: Any, batch: Any) -> None:
+        self._hooks.switch_on()
+        self._finish_hooks()
+
+    @override
+    def on_eval_batch_start(self, batch: Any, batch_idx: int, loader: int) -> None:
+        self._hooks.switch_on()
+        activity = "validation" if self.run.command == "fit" else self.run.activity
+        evaluation = Evaluation(activity, self.run.step, by_hand=False)
+        self._batch = EvaluationRecorder(self.run, evaluation)
+
+    @override
+    def on_eval_batch_end(self, outputs: Any, batch: Any, batch_idx: int, loader: int) -> None:
+        recorder, self._batch = self._batch, None
+        if recorder is not None:
+            recorder.add_compiled_layers()
+            self.run.send("on_evaluation", recorder.evaluation)
+
+    @override
+    def on_eval_end(self) -> None:
+        self.run.send("on_evaluation_end")
+        self._finish_hooks()
+
+    @override
+    def on_train_epoch_end(self) -> None:
+        self._finish_hooks()
+
+    @override
+    def on_end(self) -> None:
+        self._finish_hooks()
+
+    @override
+    def close(self) -> None:
+        self._hooks.remove()
+
+    def _finish_hooks(self) -> None:
+        """Hands over what hooks have run by hand since the last call."""
+        recorders, self._by_hook = self._by_hook, {}
+        for recorder in recorders.values():
+            if not _is_dry_run(recorder.evaluation):
+                self.run.send("on_evaluation", recorder.evaluation)
+                self.run.send("on_evaluation_end")
+
+    def _recorder(self) -> EvaluationRecorder | None:
+        # Forked loader workers inherit the hooks.
+        if self.run.is_busy or os.getpid() != self._process:
+            return None
+        if self._batch is not None:
+            return self._batch
+        hook = internals.running_hook(self._root)
+        if hook == "training_step":
+            self._hooks.switch_off()
+        if hook is None or hook in _TRAINING_HOOKS:
+            return None
+        if hook not in self._by_hook:
+            step = self._root.trainer.global_step
+            evaluation = Evaluation(f"an evaluation in {hook}", step, by_hand=True)
+            evaluation.precedes_training = hook in _BEFORE_TRAINING or (
+                hook == "on_train_epoch_start" and step == 0
+            )
+            self._by_hook[hook] = EvaluationRecorder(self.run, evaluation)
+        return self._by_hook[hook]
+
+    def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if (recorder := self._recorder()) is not None:
+            self.run.call(self, recorder.before, module, args)
+
+    def _after(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any, output: Any) -> None:
+        if (recorder := self._recorder()) is not None:
+            self.run.call(self, recorder.after, module, args, output)
+
+
+def _is_dry_run(evaluation: Evaluation) -> bool:
+    """Whether passes before training only built lazy layers or warmed up, and scored nothing."""
+    site = evaluation.graph_site or evaluation.train_mode_site
+    is_early = evaluation.step == 0 or evaluation.precedes_training
+    return is_early and site is not None and site.discards_result

@@ -1,0 +1,52 @@
+"""The only collective calls that the guard makes. Every rank reaches each, whatever has failed."""
+
+import pickle
+from typing import Any
+
+import torch
+from torch import distributed
+
+from lit_guide.callbacks._guard.run import Run
+
+
+def has_other_ranks(run: Run) -> bool:
+    return run.trainer.world_size > 1 and distributed.is_initialized()
+
+
+def any_rank(run: Run, flag: bool) -> bool:
+    flags = torch.tensor(int(flag), device=run.trainer.strategy.root_device)
+    distributed.all_reduce(flags)
+    return bool(flags)
+
+
+def meet(run: Run, occasion: str) -> None:
+    """Lets the checks compare notes, and gives every rank all the ranks' new findings."""
+    run.meeting = occasion
+    mine = {}
+    for listener, share in run.handlers("share"):
+        data = run.call(listener, lambda share=share: pickle.dumps(share()))
+        mine[type(listener).__name__] = data
+    everyones = _gather(mine)
+    for listener, on_shared in run.handlers("on_shared"):
+        packed = [notes.get(type(listener).__name__) for notes in everyones]
+        shares = [None if data is None else pickle.loads(data) for data in packed]
+        if all(share is not None for share in shares):
+            run.call(listener, on_shared, shares)
+    pool_findings(run)
+
+
+def pool_findings(run: Run) -> None:
+    """Keeps one rank's account of each rule, since ranks word the same mistake differently."""
+    reporter: dict[tuple[str, str], int] = {}
+    run.unannounced = [
+        (finding, excuse)
+        for rank, found in enumerate(_gather(run.unannounced))
+        for finding, excuse in found
+        if reporter.setdefault((finding.rule, finding.severity), rank) == rank
+    ]
+
+
+def _gather(value: Any) -> list[Any]:
+    values: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(values, value)
+    return values

@@ -1,0 +1,142 @@
+"""One Trainer call, as its checks see it, and the sending of events to them."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from lightning.pytorch import LightningModule
+from torch import nn
+
+from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._guard.events import STEP_EVENTS, Listener, Observer
+from lit_guide.callbacks.finding import Finding
+
+_Observer = TypeVar("_Observer", bound=Observer)
+_Handlers = list[tuple[Listener, Callable[..., Any]]]
+_SHARDED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy")
+
+
+class Run:
+    """What checks and observers share.
+
+    Attributes:
+        trainer: The Trainer, of either namespace.
+        module: The LightningModule.
+        command: "fit", "validate", "test" or "predict".
+        activity: "training", "the sanity check", "validation", "testing" or "prediction".
+        is_probed: Whether the current training batch is part of a probe.
+        is_busy: Whether a check is running, so that observers can leave out what it does.
+        meeting: Why the ranks are sharing: "probe", "evaluation", "epoch" or "end".
+        wants_trace: A check sets this to have the next evaluation batch traced.
+    """
+
+    def __init__(self, trainer: Any, module: LightningModule, failed_checks: list[str]) -> None:
+        self.trainer = trainer
+        self.module = module
+        self.command: str = trainer.state.fn.value
+        self.activity = "training"
+        self.is_probed = self.is_busy = False
+        self.wants_trace = True
+        self.meeting = ""
+        self.unannounced: list[tuple[Finding, str]] = []
+        self.not_checked: dict[str, str] = {}
+        self.checks: list[Check] = []
+        self._failed_checks = failed_checks
+        self._observers: dict[type, Any] = {}
+        self._to_close: list[Listener] = []
+        self._handlers: dict[tuple[str, bool], _Handlers] = {}
+        self._paths: dict[nn.Module, str] | None = None
+
+    @property
+    def step(self) -> int:
+        return self.trainer.global_step
+
+    @property
+    def scaler(self) -> Any:
+        """The loss scaler, if there is one."""
+        return getattr(self.trainer.precision_plugin, "scaler", None)
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(base.__name__ in _SHARDED for base in type(self.trainer.strategy).__mro__)
+
+    def path(self, module: nn.Module) -> str | None:
+        """The module's name in the LightningModule, or None if it isn't registered there."""
+        if self._paths is None:
+            self._paths = {
+                part: name.replace("._orig_mod", "") or type(part).__name__
+                for name, part in self.module.named_modules()
+            }
+        return self._paths.get(module)
+
+    def forget_paths(self) -> None:
+        """For when layers may have been added or replaced."""
+        self._paths = None
+
+    def add(self, kind: type[Check], ignored_globs: list[str]) -> None:
+        if self.command not in kind.commands:
+            return
+        if kind.needs_whole_model and self.is_sharded:
+            self.not_checked[kind.rule] = "the strategy shards the model"
+            return
+        check = kind(self)
+        check.ignored_globs = ignored_globs
+        self.checks.append(check)
+        self._to_close.append(check)
+
+    def observer(self, kind: type[_Observer]) -> _Observer:
+        if kind not in self._observers:
+            self._observers[kind] = kind(self)
+            self._to_close.append(self._observers[kind])
+        return self._observers[kind]
+
+    def remove(self, check: Check) -> None:
+        self.checks = [other for other in self.checks if other is not check]
+        self._handlers = {}
+
+    def handlers(self, event: str) -> _Handlers:
+        """Who overrides this event, among the checks that are left and their observers."""
+        key = (event, self.is_probed)
+        if key not in self._handlers:
+            needed = {id(observer) for check in self.checks for observer in check.observers}
+            observers = [o for o in self._observers.values() if id(o) in needed]
+            self._handlers[key] = [
+                (listener, getattr(listener, event))
+                for listener in (*observers, *self.checks)
+                if getattr(type(listener), event) is not getattr(Listener, event)
+                and (self.is_probed or event not in STEP_EVENTS or event in listener.every_step)
+            ]
+        return self._handlers[key]
+
+    def send(self, event: str, *arguments: Any) -> None:
+        for listener, handler in self.handlers(event):
+            self.call(listener, handler, *arguments)
+
+    def call(self, listener: Listener, handler: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs a listener's code so that its failure can't reach the training."""
+        was_busy, self.is_busy = self.is_busy, True
+        try:
+            return handler(*arguments)
+        except Exception as error:
+            self.fail(listener, error)
+            return None
+        finally:
+            self.is_busy = was_busy
+
+    def fail(self, listener: Listener, error: Exception) -> None:
+        """Switches off a check, or all that depend on an observer."""
+        for check in self.checks:
+            if check is listener or any(listener is observer for observer in check.observers):
+                self.remove(check)
+                self._failed_checks.append(check.rule)
+                warnings.warn(
+                    f"The check {check.rule} failed with {error!r} and is off for this run. "
+                    "Training is not affected. Please report this to lit-guide.",
+                    stacklevel=1,
+                )
+
+    def close(self) -> None:
+        while self._to_close:
+            listener = self._to_close.pop()
+            self.call(listener, listener.close)
+        self.checks, self._handlers = [], {}

@@ -1,0 +1,131 @@
+"""Drives one run: when to probe, when ranks meet, and when findings are announced."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lit_guide.callbacks._guard import ranks
+from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._guard.schedule import Schedule
+from lit_guide.callbacks._guard.tracing import Tracer
+from lit_guide.callbacks._guard.updates import UpdateHooks
+from lit_guide.callbacks._support import internals
+from lit_guide.callbacks.finding import Finding
+
+
+class Watch:
+    """Turns Lightning's hooks into the events of `Listener`."""
+
+    def __init__(self, run: Run, announce: Callable[[Finding, str], None], stops: bool) -> None:
+        self.run = run
+        self._announce = announce
+        self._stops = stops
+        self._schedule = Schedule()
+        self._tracer = Tracer(run)
+        self._updates = UpdateHooks(run, self._stop_before_update)
+        self._is_distributed = ranks.has_other_ranks(run)
+        self._has_started = False
+
+    def start(self) -> None:
+        if not self._has_started:
+            self._has_started = True
+            self.run.forget_paths()
+            self.send("on_start")
+
+    def send(self, event: str, *arguments: Any) -> None:
+        self.run.send(event, *arguments)
+        # With other ranks, findings wait for a meeting, so that all of them stop together.
+        if self.run.unannounced and not self._is_distributed:
+            self.announce()
+
+    def start_epoch(self) -> None:
+        trainer = self.run.trainer
+        self._schedule.start_epoch(is_last=trainer.current_epoch + 1 == trainer.max_epochs)
+        self.run.forget_paths()
+        self.send("on_train_epoch_start")
+
+    def start_train_batch(self, batch: Any) -> None:
+        self.run.activity, self.run.is_probed = "training", self._schedule.is_probed
+        self._updates.start_batch()
+        self.send("on_train_batch_start", batch)
+        if self._schedule.take_trace():
+            self.run.wants_trace = True
+            self._tracer.start()
+
+    def start_backward(self, loss: Tensor) -> None:
+        # A manual step may go on to other forward passes, for its other optimizers.
+        if self.run.module.automatic_optimization:
+            self._tracer.stop()
+        self.run.send("on_before_backward", loss)
+
+    def finish_train_batch(self, outputs: Any, batch: Any) -> None:
+        run, trainer = self.run, self.run.trainer
+        self._tracer.stop()
+        self.send("on_train_batch_end", outputs, batch)
+        if not internals.is_accumulating(trainer):
+            self._schedule.finish_step(steps_left=trainer.max_steps - trainer.global_step)
+            if run.is_probed:
+                self._meet("probe")
+
+    def finish_epoch(self) -> None:
+        # The module's on_train_batch_start may have cut the epoch short.
+        self._tracer.stop()
+        self.send("on_train_epoch_end")
+        self._meet("epoch")
+
+    def start_evaluation(self, activity: str) -> None:
+        self.start()
+        self.run.activity = "the sanity check" if self.run.trainer.sanity_checking else activity
+        self.run.forget_paths()
+        self.send("on_eval_start")
+
+    def start_eval_batch(self, batch: Any, batch_idx: int, loader: int) -> None:
+        self.send("on_eval_batch_start", batch, batch_idx, loader)
+        if self.run.wants_trace:
+            self.run.wants_trace = False
+            self._tracer.start()
+
+    def finish_eval_batch(self, outputs: Any, batch: Any, batch_idx: int, loader: int) -> None:
+        self._tracer.stop()
+        self.send("on_eval_batch_end", outputs, batch, batch_idx, loader)
+
+    def finish_evaluation(self) -> None:
+        self.send("on_eval_end")
+        self._meet("evaluation")
+        self.run.activity = "training"
+
+    def finish(self) -> None:
+        self.send("on_end")
+        self._meet("end")
+
+    def fail(self, exception: BaseException) -> None:
+        self._tracer.stop()
+        self.run.send("on_exception", exception)
+
+    def close(self) -> None:
+        self._tracer.remove()
+        self._updates.remove()
+        self.run.close()
+
+    def announce(self) -> None:
+        while self.run.unannounced:
+            self._announce(*self.run.unannounced.pop(0))
+
+    def _meet(self, occasion: str) -> None:
+        if self._is_distributed:
+            ranks.meet(self.run, occasion)
+            self.announce()
+
+    def _stop_before_update(self, optimizer: Optimizer) -> None:
+        run = self.run
+        if not self._stops:
+            return
+        has_error = any(finding.severity == "error" for finding, _ in run.unannounced)
+        # Only Lightning's own step is sure to be taken by every rank.
+        is_lightnings = run.module.automatic_optimization and optimizer in run.trainer.optimizers
+        if self._is_distributed and is_lightnings and (has_error := ranks.any_rank(run, has_error)):
+            ranks.pool_findings(run)
+        if has_error:
+            self.announce()

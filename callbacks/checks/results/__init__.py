@@ -1,0 +1,1 @@
+"""Metrics, checkpoints and ranks."""

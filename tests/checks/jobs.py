@@ -1,0 +1,92 @@
+"""Plain Lightning jobs for the rules, and the two verdicts that their tests ask for."""
+
+import random
+
+import lightning.pytorch as pl
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lit_guide.callbacks import Guard
+from tests.helpers import blobs, mlp, quiet_trainer, weights
+
+
+class Job(pl.LightningModule):
+    """A sound job of three epochs of eight steps, which brings its own data, callbacks and options.
+
+    Subclasses add one mistake, or one unusual thing that is no mistake.
+    """
+
+    def __init__(self, net=None):
+        super().__init__()
+        self.net = mlp(dropout=0.2) if net is None else net
+
+    def forward(self, inputs):
+        return self.net(inputs)
+
+    def loss(self, batch):
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.log("val_loss", self.loss(batch), batch_size=8, sync_dist=True)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.05)
+
+    def train_dataloader(self):
+        return DataLoader(blobs(64), batch_size=8, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(blobs(32, seed=1), batch_size=8)
+
+    def trainer_options(self):
+        """Arguments for the Trainer, `callbacks` among them."""
+        return {}
+
+    def run(self, trainer):
+        trainer.fit(self)
+
+
+def run_job(build, *guards, **options):
+    """Returns the trained job and the random state that it left."""
+    pl.seed_everything(0, verbose=False)
+    job = build()
+    options = {"max_epochs": 3, **job.trainer_options(), **options}
+    callbacks = [*guards, *options.pop("callbacks", ())]
+    saves = any(isinstance(callback, pl.callbacks.Checkpoint) for callback in callbacks)
+    job.run(quiet_trainer(callbacks=callbacks, **{"enable_checkpointing": saves, **options}))
+    return job, (torch.rand(()).item(), np.random.rand(), random.random())
+
+
+def findings_of(build, **options):
+    guard = Guard(raise_on=None)
+    run_job(build, guard, **options)
+    assert not guard.failed_checks
+    return guard.findings
+
+
+def assert_named(rule, build, *, severity=None, where="", **options):
+    """Returns the rule's one finding, which is no hint unless that is asked for."""
+    found = findings_of(build, **options)
+    levels = (severity,) if severity else ("error", "warning")
+    named = [finding for finding in found if finding.rule == rule and finding.severity in levels]
+    assert len(named) == 1, "\n".join(map(str, found)) or "no findings"
+    assert where in f"{named[0].where} {named[0].message}", str(named[0])
+    return named[0]
+
+
+def assert_sound(build, **options):
+    """No rule warns, and weights and random state are as without the guard. Returns the hints."""
+    guard = Guard(raise_on=None)
+    guarded, guarded_draws = run_job(build, guard, **options)
+    alarms = [finding for finding in guard.findings if finding.severity != "hint"]
+    assert not alarms, "\n".join(map(str, alarms))
+    assert not guard.failed_checks
+    plain, plain_draws = run_job(build, **options)
+    assert torch.equal(weights(guarded), weights(plain))
+    assert guarded_draws == plain_draws
+    return guard.findings
