@@ -166,7 +166,7 @@ class GuideModule(LightningModule):
     @override
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         """Calls `forward` on the batch's inputs, leaving out a target if there is one."""
-        return self._guide.execution.run(type(self)._predict, self, batch)
+        return self._guide.execution.run(type(self)._guide_predict, self, batch)
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -205,10 +205,6 @@ class GuideModule(LightningModule):
                 checkpoint_path, map_location, hparams_file, strict, weights_only, **kwargs
             )
 
-    def _predict(self, batch: Any) -> Any:
+    def _guide_predict(self, batch: Any) -> Any:
         args, kwargs = batches.forward_arguments(self, batch)
         return self(*args, **kwargs)
-
-    def _default_precision(self) -> str | None:
-        """What "auto" means on every device, or None to decide by the device."""
-        return None

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -82,6 +83,16 @@ def reseed(*key: int | str, device: torch.device | None = None) -> None:
         getattr(backend, "manual_seed", torch.manual_seed)(for_torch)
 
 
+def generator_states() -> tuple[Any, Any, Any]:
+    return torch.get_rng_state(), np.random.get_state(), random.getstate()
+
+
+def set_generator_states(states: tuple[Any, Any, Any]) -> None:
+    torch.set_rng_state(states[0])
+    np.random.set_state(states[1])
+    random.setstate(states[2])
+
+
 @contextmanager
 def generators_restored(device: torch.device | None = None) -> Iterator[None]:
     """Puts the global generators back as they were."""
@@ -89,16 +100,10 @@ def generators_restored(device: torch.device | None = None) -> Iterator[None]:
     if device is not None and device.type in ("cuda", "mps"):
         backend = torch.get_device_module(device)
     on_device = backend.get_rng_state(device) if backend else None
-    for_torch, for_numpy, for_python = (
-        torch.get_rng_state(),
-        np.random.get_state(),
-        random.getstate(),
-    )
+    states = generator_states()
     try:
         yield
     finally:
-        torch.set_rng_state(for_torch)
-        np.random.set_state(for_numpy)
-        random.setstate(for_python)
+        set_generator_states(states)
         if backend:
             backend.set_rng_state(on_device, device)

@@ -31,7 +31,7 @@ class _TaskModule(GuideModule):
         self,
         model: nn.Module,
         *,
-        loss: nn.Module | Callable[[Tensor, Tensor], Tensor] | None = None,
+        loss: nn.Module | Callable[[Tensor, Tensor], Any] | None = None,
         target_key: str = "labels",
         **options: Any,
     ) -> None:
@@ -40,6 +40,11 @@ class _TaskModule(GuideModule):
         if isinstance(loss, type):
             raise InputError(f"loss is the class {loss.__name__}. Pass {loss.__name__}() instead.")
         check_callable("loss", loss, "nn.CrossEntropyLoss(label_smoothing=0.1)")
+        if (reduction := getattr(loss, "reduction", "mean")) in ("sum", "none"):
+            raise InputError(
+                f"loss has reduction={reduction!r}, but batches are weighted as means. "
+                "Use reduction='mean'."
+            )
         known = [*inspect.signature(GuideModule).parameters, "loss", "target_key"]
         for name in (name for name in options if name not in known):
             raise TypeError(
@@ -60,14 +65,14 @@ class _TaskModule(GuideModule):
     @override
     def step(self, batch: Any) -> StepOutput:
         target = batches.task_target(batch, self.target_key)
-        return _score(self, self._predict(batch), target, isinstance(batch, Mapping))
+        return _score(self, self._guide_predict(batch), target, isinstance(batch, Mapping))
 
     @override
-    def _predict(self, batch: Any) -> Any:
+    def _guide_predict(self, batch: Any) -> Any:
         args, kwargs = batches.task_arguments(batch, self.target_key)
         return self(*args, **kwargs)
 
-    def _compare(self, output: Tensor, target: Tensor, from_mapping: bool) -> StepOutput:
+    def _guide_compare(self, output: Tensor, target: Tensor, from_mapping: bool) -> StepOutput:
         raise NotImplementedError
 
 
@@ -81,7 +86,7 @@ def _score(module: _TaskModule, output: Any, target: Tensor, from_mapping: bool)
         )
     # Half-precision outputs would round the loss and the metrics.
     output = output.to(torch.promote_types(output.dtype, torch.float32))
-    return module._compare(output, target, from_mapping)
+    return module._guide_compare(output, target, from_mapping)
 
 
 class ClassificationModule(_TaskModule):
@@ -100,14 +105,14 @@ class ClassificationModule(_TaskModule):
         model: nn.Module,
         num_classes: int,
         *,
-        loss: nn.Module | Callable[[Tensor, Tensor], Tensor] | None = None,
+        loss: nn.Module | Callable[[Tensor, Tensor], Any] | None = None,
         target_key: str = "labels",
         **options: Any,
     ) -> None:
         check_integer("num_classes", num_classes, minimum=2)
         super().__init__(model, loss=loss, target_key=target_key, **options)
         self.num_classes = num_classes
-        self._scorer = ClassScorer(num_classes)
+        self._guide_scorer = ClassScorer(num_classes)
 
     @override
     def configure_metrics(self) -> dict[str, Metric]:
@@ -116,8 +121,8 @@ class ClassificationModule(_TaskModule):
         return {"accuracy": accuracy}
 
     @override
-    def _compare(self, output: Tensor, target: Tensor, from_mapping: bool) -> StepOutput:
-        return self._scorer.score(output, target, self.loss, prefer_last=from_mapping)
+    def _guide_compare(self, output: Tensor, target: Tensor, from_mapping: bool) -> StepOutput:
+        return self._guide_scorer.score(output, target, self.loss, prefer_last=from_mapping)
 
 
 class RegressionModule(_TaskModule):
@@ -134,21 +139,18 @@ class RegressionModule(_TaskModule):
         self,
         model: nn.Module,
         *,
-        loss: nn.Module | Callable[[Tensor, Tensor], Tensor] | None = None,
+        loss: nn.Module | Callable[[Tensor, Tensor], Any] | None = None,
         target_key: str = "labels",
         **options: Any,
     ) -> None:
         super().__init__(model, loss=loss, target_key=target_key, **options)
+        # bf16 keeps under three digits, which would cap how close a prediction can come.
+        self._guide.automatic_precision = "32-true"
 
     @override
     def configure_metrics(self) -> dict[str, Metric]:
         return {"mae": MeanAbsoluteError()}
 
     @override
-    def _compare(self, output: Tensor, target: Tensor, from_mapping: bool) -> StepOutput:
+    def _guide_compare(self, output: Tensor, target: Tensor, from_mapping: bool) -> StepOutput:
         return score_values(output, target, self.loss)
-
-    @override
-    def _default_precision(self) -> str:
-        # bf16 keeps under three digits, which would cap how close a prediction can come.
-        return "32-true"

@@ -87,3 +87,9 @@ def is_logging_step(trainer: Trainer) -> bool:
 def subcommand_parser(cli: Any, subcommand: str | None) -> Any:
     """A LightningCLI's parser for one subcommand, or its only parser if it has none."""
     return cli._parser(subcommand)
+
+
+def is_logged_by_a_step(trainer: Trainer, name: str) -> bool:
+    """Whether a step of the running loop has logged an epoch score under this name."""
+    results = trainer._results.valid_items() if trainer._results else ()
+    return any(r.meta.name == name and r.meta.on_epoch and "_step" in r.meta.fx for _, r in results)

@@ -18,9 +18,6 @@ from lit_guide.callbacks._support.output import say
 if TYPE_CHECKING:
     from lit_guide.data import GuideDataModule
 
-# In place of the run's seed: evaluation data must be the same in all the runs that are compared.
-_EVALUATION_SEED = "evaluation"
-
 
 def training_loader(
     data: "GuideDataModule", source: Any, indices: Sequence[int], weights: Tensor | None, seed: int
@@ -41,14 +38,25 @@ def training_loader(
     return _loader(data, samples, batch_size, sampler=sampler, drop_last=data.drop_last)
 
 
-def evaluation_loader(
-    data: "GuideDataModule", source: Any, split: str, indices: Sequence[int] | None = None
+def evaluation_loaders(
+    data: "GuideDataModule", datasets: list[Any], split: str, indices: Sequence[int] | None = None
+) -> KeyedLoader | list[KeyedLoader]:
+    # Not the run's seed: evaluation data must be the same in all the runs that are compared.
+    loaders = [
+        _evaluation_loader(data, source, split, indices, seed=f"{split} {number}")
+        for number, source in enumerate(datasets)
+    ]
+    return loaders[0] if len(loaders) == 1 else loaders
+
+
+def _evaluation_loader(
+    data: "GuideDataModule", source: Any, split: str, indices: Sequence[int] | None, seed: str
 ) -> KeyedLoader:
     batch_size = int(data.eval_batch_size or data.batch_size)
     if sources.is_stream(source):
-        return _stream_loader(data, source, split, _EVALUATION_SEED, batch_size)
+        return _stream_loader(data, source, split, seed, batch_size)
     indices = range(len(source)) if indices is None else indices
-    samples = KeyedSamples(source, indices, data.eval_transform, _EVALUATION_SEED)
+    samples = KeyedSamples(source, indices, data.eval_transform, seed)
     rank, ranks = order.placement(data.trainer)
     # Lightning shares out prediction without repeats by itself, but pads the others.
     if ranks > 1 and split != "predict":

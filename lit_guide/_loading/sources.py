@@ -43,6 +43,8 @@ def _check(split: str, source: Any) -> None:
     kind = type(source).__name__
     if isinstance(source, DataLoader):
         raise InputError(f"{split} is a DataLoader. Pass its dataset; the loader is built for you.")
+    if isinstance(source, tuple) and source and all(hasattr(part, "ndim") for part in source):
+        raise InputError(f"{split} is a tuple of arrays. Pass TensorDataset(inputs, targets).")
     if isinstance(source, Iterator) and not isinstance(source, Dataset):
         raise InputError(
             f"{split} is a {kind}, which can be read only once. Wrap it in an IterableDataset "

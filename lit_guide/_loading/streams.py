@@ -11,7 +11,7 @@ from torch.utils.data._utils import worker as torch_worker
 from lit_guide._loading.order import placement
 from lit_guide._loading.samples import Transform, transformed
 from lit_guide.callbacks._support.errors import InputError
-from lit_guide.seeding import reseed
+from lit_guide.seeding import generator_states, reseed, set_generator_states
 
 
 class KeyedBatches(IterableDataset):
@@ -50,9 +50,16 @@ class KeyedBatches(IterableDataset):
         if self.split == "train" and hasattr(self.source, "set_epoch"):
             self.source.set_epoch(epoch)
         worker = _WatchedWorker((self.seed, "stream", epoch))
-        samples = self._read(worker, epoch)
+        reseed(self.seed, "stream", epoch)
+        with worker:
+            samples = iter(self.source)
+        states = generator_states()
         for number in count():
-            batch = list(islice(samples, self.batch_size))
+            # The stream draws from one unbroken sequence, so a seed that it sets itself holds.
+            set_generator_states(states)
+            with worker:
+                batch = list(islice(samples, self.batch_size))
+            states = generator_states()
             if not batch or (self.drop_last and len(batch) < self.batch_size):
                 if number == 0 and not worker.was_asked and not torch.distributed.is_initialized():
                     raise self._nothing_to_read(len(batch))
@@ -63,18 +70,6 @@ class KeyedBatches(IterableDataset):
                     reseed(self.seed, "sample", epoch, rank, worker.shard, place)
                     batch[offset] = transformed(sample, self.transform)
                 yield self.collate(batch)
-
-    def _read(self, worker: "_WatchedWorker", epoch: int) -> Iterator[Any]:
-        samples = None
-        for place in count():
-            reseed(self.seed, "stream", epoch, worker.shard, place)
-            try:
-                with worker:
-                    samples = iter(self.source) if samples is None else samples
-                    sample = next(samples)
-            except StopIteration:
-                return
-            yield sample
 
     def _nothing_to_read(self, found: int) -> InputError:
         if found:

@@ -2,11 +2,10 @@
 
 import dataclasses
 import inspect
-from collections import deque
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lit_guide.callbacks._support.errors import InputError, is_number, suggestion
@@ -16,23 +15,44 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def batch_size(batch: Any) -> int | None:
-    """The length of the outermost tensor, or else of a list of texts or numbers."""
-    waiting, listed = deque([batch]), None
-    while waiting:
-        item = waiting.popleft()
-        if hasattr(item, "num_graphs"):
-            return int(item.num_graphs)
-        if getattr(item, "ndim", 0) > 0:
-            return int(item.size(0) if isinstance(item, Tensor) else item.shape[0])
-        if isinstance(item, Mapping):
-            waiting.extend(item.values())
-        elif dataclasses.is_dataclass(item):
-            waiting.extend(getattr(item, field.name) for field in dataclasses.fields(item))
-        elif isinstance(item, tuple | list) and item:
-            if listed is None and isinstance(item[0], str | bytes | int | float):
-                listed = len(item)
-            waiting.extend(item)
+    """The length of the outermost tensors, or else of a list with an item per sample."""
+    level, listed = [batch], None
+    while level:
+        for item in level:
+            if hasattr(item, "num_graphs"):
+                return int(item.num_graphs)
+        if lengths := [_length(item) for item in level if getattr(item, "ndim", 0) > 0]:
+            if len(set(lengths)) > 1:
+                warnings.warn(
+                    "The batch's tensors differ in length, so the first is taken for the number "
+                    "of samples. To be sure, return StepOutput(loss, count=...) from `step`.",
+                    stacklevel=1,
+                )
+            return lengths[0]
+        for items in (item for item in level if isinstance(item, tuple | list) and item):
+            # A dict per sample is how detection batches hold their targets.
+            if items is not batch and isinstance(items[0], Mapping):
+                return len(items)
+            listed = listed or (len(items) if _holds_samples(items) else None)
+        level = [part for item in level for part in _parts(item)]
     return listed
+
+
+def _length(array: Any) -> int:
+    return int(array.size(0) if isinstance(array, Tensor) else array.shape[0])
+
+
+def _parts(item: Any) -> Iterable[Any]:
+    if isinstance(item, Mapping):
+        return item.values()
+    if dataclasses.is_dataclass(item):
+        return (getattr(item, field.name) for field in dataclasses.fields(item))
+    return item if isinstance(item, tuple | list) else ()
+
+
+def _holds_samples(items: Any) -> bool:
+    """Whether a list is a batch of texts or numbers, rather than of a sample's fields."""
+    return bool(items) and isinstance(items[0], str | bytes | int | float)
 
 
 def complete_output(returned: Any, batch: Any, module: Any, stage: str) -> StepOutput:
@@ -65,9 +85,26 @@ def complete_output(returned: Any, batch: Any, module: Any, stage: str) -> StepO
         count = count.item()
     if not is_number(count) or not count >= 0:
         raise InputError(f"{step} returned count={count!r}. Give one number, of at least 0.")
-    # A mean over nothing is NaN, which mustn't pass for a diverged run.
-    loss = loss if count else torch.nan_to_num(loss) * 0
+    loss = loss if count else _zero_loss(module, loss)
     return StepOutput(loss.squeeze() if loss.ndim else loss, output.preds, output.target, count)
+
+
+def _zero_loss(module: nn.Module, like: Tensor) -> Tensor:
+    """Stands in for a mean over nothing, whose value and gradient are NaN.
+
+    It reaches every weight, because DDP waits for all their gradients.
+    """
+    sparse = {
+        id(w)
+        for m in module.modules()
+        if getattr(m, "sparse", None) is True
+        for w in m.parameters()
+    }
+    trainable = (w for w in module.parameters() if w.requires_grad and id(w) not in sparse)
+    zero = like.new_zeros((), requires_grad=like.requires_grad)
+    return sum(
+        (w.reshape(-1)[:0].real.sum() for w in trainable if not nn.parameter.is_lazy(w)), zero + 0
+    )
 
 
 def missing_step(module: nn.Module) -> InputError:
@@ -102,7 +139,8 @@ def task_target(batch: Any, target_key: str) -> Tensor:
 
 
 def task_arguments(batch: Any, target_key: str) -> Arguments:
-    inputs = batch[0] if isinstance(batch, tuple | list) else batch
+    has_fields = isinstance(batch, tuple | list) and not _holds_samples(batch)
+    inputs = batch[0] if has_fields else batch
     if isinstance(inputs, Mapping):
         return (), {key: value for key, value in inputs.items() if key != target_key}
     return (inputs,), {}
@@ -115,7 +153,7 @@ def forward_arguments(module: nn.Module, batch: Any) -> Arguments:
     required = [p.name for p in named if p.default is p.empty]
     if required == ["batch"]:
         return (batch,), {}
-    if isinstance(batch, tuple | list):
+    if isinstance(batch, tuple | list) and not _holds_samples(batch):
         return tuple(batch[: max(len(required), 1)]), {}
     if isinstance(batch, Mapping) and all(name in batch for name in required):
         if any(p.kind is p.VAR_KEYWORD for p in parameters):

@@ -49,6 +49,7 @@ class Conductor(Callback):
         module: GuideModule = pl_module
         self._module, state = module, module._guide
         readiness.check_module(module, stage)
+        readiness.check_data(trainer, stage)
         check_reads(trainer)
         state.scores.reset()
         state.built_optimizer = False
@@ -74,10 +75,11 @@ class Conductor(Callback):
         readiness.check_optimizer_options(module)
         # Again, for layers that the module's own setup or configure_model has built since.
         state.execution.convert_weights(module)
+        self._rows = self.settings.spare_line_search(trainer, module, self._rows)
         self._show(
             trainer,
             [
-                state.seed.row(),
+                state.seed.row(is_fresh=not trainer.global_step and trainer.ckpt_path is None),
                 *readiness.data_rows(trainer),
                 *optimizer_rows(trainer, module),
                 *state.schedule.rows(trainer, module),
@@ -104,11 +106,13 @@ class Conductor(Callback):
     ) -> None:
         if self._module is not None:
             self._module._guide.seed.start_batch(trainer, batch_idx)
+            self._module._guide.has_run_backward = False
             self._batch = batch
 
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: Any, loss: Tensor) -> None:
         if self._module is not None and can_weight(trainer, self._module):
+            self._module._guide.has_run_backward = True
             accumulation = self._module._guide.accumulation
             if accumulation.count is None:
                 # The user's own training_step has taken the place of `step`.
@@ -149,6 +153,7 @@ class Conductor(Callback):
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         if self._module is not None:
+            readiness.check_manual_steps(trainer, self._module)
             self._module._guide.scores.log(self._module, "train")
             self._module._guide.schedule.step_plateau(trainer, self._module, "epoch")
 

@@ -29,15 +29,17 @@ def build_optimizer(module: "GuideModule") -> Optimizer:
         )
     module._guide.built_optimizer = True
     if module.lr is not None:
-        optimizer.defaults["lr"] = float(module.lr)
+        default, optimizer.defaults["lr"] = optimizer.defaults.get("lr"), float(module.lr)
         for index, group in enumerate(optimizer.param_groups):
-            if index >= len(has_own_rate) or not has_own_rate[index]:
+            is_own = index < len(has_own_rate) and has_own_rate[index]
+            if not is_own and group.get("lr") == default:
                 group["lr"] = float(module.lr)
     return optimizer
 
 
 def optimizer_rows(trainer: Trainer, module: "GuideModule") -> list[Row]:
-    source = "default" if module._guide.options.optimizer is None else "module"
+    is_default = module._guide.options.optimizer is None and module.lr is None
+    source = "default" if is_default else "module"
     if not module._guide.built_optimizer:
         source = "configure_optimizers"
     rows = []
@@ -47,7 +49,9 @@ def optimizer_rows(trainer: Trainer, module: "GuideModule") -> list[Row]:
         rates = (g.get("max_lr", g.get("initial_lr", g.get("lr"))) for g in groups)
         shown = "/".join(dict.fromkeys(f"{float(rate):g}" for rate in rates if rate is not None))
         name = type(optimizer).__name__
-        rows.append(Row("optimizer", f"{name}, lr {shown}" if shown else name, source))
+        unused = module.lr is not None and f"{module.lr:g}" not in shown.split("/")
+        note = f"; no group has the module's lr={module.lr:g}" if unused else ""
+        rows.append(Row("optimizer", f"{name}, lr {shown}" if shown else name, source + note))
     return rows
 
 

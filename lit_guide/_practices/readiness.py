@@ -1,5 +1,6 @@
 """What can be known about a run before its first batch."""
 
+import inspect
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -31,7 +32,28 @@ def check_module(module: "GuideModule", stage: str) -> None:
         return
     if not overrides(module, "step") and not overrides(module, _STEP_HOOKS[stage]):
         raise missing_step(module)
+    try:
+        inspect.signature(module.step).bind("batch")
+    except TypeError:
+        raise InputError(
+            f"{type(module).__name__}.step must take the batch and nothing else. Define it as "
+            "step(self, batch); self.training tells training from evaluation."
+        ) from None
     metrics_of(module)
+
+
+def check_data(trainer: Any, stage: str) -> None:
+    if hasattr(trainer.datamodule, "_guide"):
+        trainer.datamodule._guide.check_for(stage)
+
+
+def check_manual_steps(trainer: Trainer, module: "GuideModule") -> None:
+    is_manual = not module.automatic_optimization
+    if is_manual and not trainer.global_step and not overrides(module, "training_step"):
+        raise InputError(
+            f"{type(module).__name__} turns automatic_optimization off, and no optimizer has "
+            "stepped in a whole epoch. Write a training_step that steps it, or turn that back on."
+        )
 
 
 def check_optimizer_options(module: "GuideModule") -> None:
@@ -59,10 +81,8 @@ def check_training_data(trainer: Trainer) -> None:
 
 def data_rows(trainer: Trainer) -> list[Row]:
     datamodule: Any = trainer.datamodule  # type: ignore[attr-defined]
-    describe = getattr(datamodule, "_describe", None)
-    rows = [Row(*row) for row in describe()] if describe else []
-    if rows:
-        return rows
+    if hasattr(datamodule, "_guide") and (rows := datamodule._guide.describe()):
+        return [Row(*row) for row in rows]
     source = "order and augmentation aren't keyed by (seed, epoch, index)"
     if trainer.world_size > 1:
         source += "; evaluation may count some samples twice"

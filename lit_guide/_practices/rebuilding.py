@@ -42,6 +42,10 @@ def store_arguments(arguments: dict[str, Any], checkpoint: dict[str, Any]) -> No
     left_out = {name for name, value in merged.items() if _is_left_out(value)}
     checkpoint["hyper_parameters"] = {n: v for n, v in merged.items() if n not in left_out}
     checkpoint.pop("hparams_type", None)
+    if of_data := checkpoint.get("datamodule_hyper_parameters"):
+        plain = ((name, _plain(value)) for name, value in of_data.items())
+        checkpoint["datamodule_hyper_parameters"] = {n: v for n, v in plain if not _is_left_out(v)}
+        checkpoint.pop("datamodule_hparams_type", None)
     left_out.update(stamped(checkpoint).get("arguments_left_out", ()) if arguments else ())
     stamp(checkpoint, arguments_left_out=sorted(left_out))
 

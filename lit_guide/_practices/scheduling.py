@@ -81,7 +81,12 @@ class Schedule:
                     f"OneCycleLR ends after {cycle.total_steps} steps, but this run has {steps}. "
                     "Leave total_steps out to have it filled in; a finished cycle can't be resumed."
                 )
-        for scheduler in _own_plateau_schedulers(trainer, ("epoch", "step")):
+        if _own_plateau_schedulers(trainer, ("step",)) and not monitor.has_validation(trainer):
+            raise InputError(
+                "With scheduler_interval='step', ReduceLROnPlateau steps after each validation, "
+                "and there is no validation. Use scheduler_interval='epoch'."
+            )
+        for scheduler in _own_plateau_schedulers(trainer, ("epoch",)):
             name = getattr(scheduler, "monitor", module.monitor)
             if monitor.needs_validation(name) and not monitor.has_validation(trainer):
                 raise InputError(

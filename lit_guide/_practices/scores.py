@@ -63,6 +63,12 @@ class Scores:
         for loader, tally in sorted(tallies.items()):
             suffix = f"{LOADER_SUFFIX}{loader}" if several else ""
             scores = {f"{stage}_{name}{suffix}": value for name, value in tally.compute(module)}
+            # A score that the user's own step has logged for the epoch is the one they mean.
+            scores = {
+                key: value
+                for key, value in scores.items()
+                if not internals.is_logged_by_a_step(trainer, key.removesuffix(suffix))
+            }
             # Every rank has the same values. "max" keeps them exact, where a mean would round.
             module.log_dict(
                 scores,

@@ -29,7 +29,10 @@ class ModuleState:
         self.accumulation = Accumulation()
         self.clipping = Clipping()
         self.schedule = Schedule(options)
+        # What precision="auto" means on every device, where it doesn't depend on the device.
+        self.automatic_precision: str | None = None
         self.built_optimizer = False
+        self.has_run_backward = False
         # The Trainer arguments that a config named. They win even where they equal the default.
         self.named_trainer_arguments: frozenset[str] = frozenset()
 
@@ -39,7 +42,9 @@ class ModuleState:
         """Calls the user's `step`, checks what it returned and adds that to the epoch's scores."""
         returned = self.execution.run(type(module).step, module, batch)
         output = batches.complete_output(returned, batch, module, stage)
-        self.scores.add(module, stage, loader, output)
+        # LBFGS runs a batch again for each trial step, whose losses aren't the epoch's.
+        if stage != "train" or not self.has_run_backward:
+            self.scores.add(module, stage, loader, output)
         return output
 
     def save(self, checkpoint: dict[str, Any]) -> None:

@@ -43,6 +43,11 @@ class ClassScorer:
             # Soft labels, as from mixup.
             logits = self._classes_second(logits, None, prefer_last)
             target = self._classes_second(target, None, prefer_last).to(logits.dtype)
+            if not bool(((target.sum(1) - 1).abs() < 0.05).all()):
+                raise InputError(
+                    "Each sample has a label per class, and they don't add up to 1. For several "
+                    "classes per sample, subclass GuideModule with a multilabel metric."
+                )
             labels = target.argmax(1)
             return StepOutput(criterion(logits, target), logits, labels, labels.numel())
 
@@ -67,7 +72,8 @@ class ClassScorer:
         kept = self._check_labels(labels, IGNORED)
         if kept is not None:
             logits, labels = logits[kept], labels[kept]
-        other = 1 - logits if isinstance(loss, nn.BCELoss) else torch.zeros_like(logits)
+        takes_probability = isinstance(loss, nn.BCELoss) or loss is functional.binary_cross_entropy
+        other = 1 - logits if takes_probability else torch.zeros_like(logits)
         both = torch.stack([other, logits], dim=1)
         return StepOutput(loss(logits, labels.to(logits.dtype)), both, labels, labels.numel())
 

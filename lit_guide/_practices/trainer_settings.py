@@ -39,6 +39,19 @@ class TrainerSettings:
             rows += [self._clipping(trainer, module), self._accumulation(trainer, module)]
         return rows
 
+    def spare_line_search(
+        self, trainer: Trainer, module: "GuideModule", rows: list[Row]
+    ) -> list[Row]:
+        """LBFGS estimates curvature from the gradients, and diverges when they are clipped."""
+        uses_lbfgs = any(
+            isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers
+        )
+        if not uses_lbfgs or not module._guide.clipping.is_default:
+            return rows
+        trainer.gradient_clip_val = None
+        off = Row("clip_norm", "off", "default, which can't apply to LBFGS")
+        return [off if row.name == off.name else row for row in rows]
+
     def _write(self, trainer: Trainer, name: str, value: Any) -> None:
         self._written[name] = (getattr(_owner(trainer, name), name), value)
         setattr(_owner(trainer, name), name, value)
@@ -51,7 +64,7 @@ class TrainerSettings:
         device = trainer.strategy.root_device
         precision, source = module._guide.options.precision_name, "module"
         if precision == "auto":
-            precision = module._default_precision() or automatic_precision(device)
+            precision = module._guide.automatic_precision or automatic_precision(device)
             source = f"default on {device.type}; the module's precision='32-true' keeps it full"
         elif precision == "16-mixed" and device.type == "cpu":
             precision, source = "bf16-mixed", "module; Lightning has no 16-mixed on a CPU"

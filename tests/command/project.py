@@ -64,7 +64,7 @@ def collate_doubled(samples):
     return 2 * inputs, labels
 
 
-def smoothed_loss(scores, labels) -> torch.Tensor:
+def smoothed_loss(scores, labels):
     return nn.functional.cross_entropy(scores, labels, label_smoothing=0.3)
 
 

@@ -17,6 +17,7 @@ from tests.helpers import blobs, mlp, quiet_trainer
         ({"train": "data/train"}, "a str, not a dataset"),
         ({"train": (sample for sample in blobs())}, "read only once"),
         ({"train": [blobs(), blobs()]}, "ConcatDataset"),
+        ({"train": blobs().tensors}, "Pass TensorDataset"),
         ({"val_fraction": 1}, "val_fraction=1"),
         ({"val_fraction": -0.1}, "val_fraction=-0.1"),
         ({"batch_size": 0}, "batch_size=0"),

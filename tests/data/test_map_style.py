@@ -199,3 +199,11 @@ def test_ranks_evaluate_each_sample_once_in_equally_many_batches(ranks, batch_si
         assert len({len(share) for share in shares}) == 1
         assert all(0 < len(batch) <= batch_size for batch in batches)
     assert sizes
+
+
+def test_generated_validation_and_test_data_differ():
+    data = GuideDataModule(val=Draws(), test=[Draws(), Draws()])
+    assert (
+        len({tuple(rows(loader)) for loader in (data.val_dataloader(), *data.test_dataloader())})
+        == 3
+    )

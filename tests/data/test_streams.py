@@ -101,3 +101,15 @@ def test_a_stream_with_a_length_gives_the_loader_one():
 def test_what_a_stream_cannot_do_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         list(GuideDataModule(**options).train_dataloader())
+
+
+def test_a_seed_that_the_stream_sets_itself_holds():
+    class Seeded(IterableDataset):
+        def __iter__(self):
+            torch.manual_seed(5)
+            return (torch.rand(()) for _ in range(5))
+
+    loader = GuideDataModule(
+        test=Seeded(), batch_size=2, eval_transform=lambda x: x + 0 * torch.rand(())
+    ).test_dataloader()
+    assert torch.cat(list(loader)).tolist() == [draw.item() for draw in Seeded()]

@@ -39,6 +39,7 @@ INPUTS, LABELS = blobs(6).tensors
         ("optimizer", "adam"),
         ("optimizer", SGD(mlp().parameters())),
         ("loss", nn.CrossEntropyLoss),
+        ("loss", nn.CrossEntropyLoss(reduction="sum")),
     ],
 )
 def test_a_bad_value_is_refused_by_the_constructor(name, value):
@@ -109,6 +110,7 @@ def test_a_missing_step_or_forward_is_named():
         ((INPUTS, torch.tensor([0, 1, 2, 3, 0, 1])), "label 3 is outside num_classes=3"),
         ((INPUTS, torch.tensor([0, 1, -1, -100, 0, 1])), "label -1 is outside"),
         ((INPUTS, LABELS + 0.5), "aren't whole numbers"),
+        ((INPUTS, torch.ones(6, 3)), "don't add up to 1"),
         ((INPUTS, LABELS[:4]), "doesn't fit"),
         ((INPUTS, ("cat",) * 6), "not a tensor"),
         ((INPUTS, LABELS, LABELS), "tuple of 3"),
@@ -159,3 +161,19 @@ def test_an_own_configure_optimizers_must_not_drop_an_option():
 def test_an_own_loader_without_batches(data):
     with pytest.raises(ValueError, match="has no batches"):
         fit(classifier(), data)
+
+
+def test_a_step_with_lightnings_signature_is_named():
+    class Indexed(GuideModule):
+        def step(self, batch, batch_idx):
+            pass
+
+    with pytest.raises(ValueError, match=r"step\(self, batch\)"):
+        fit(Indexed())
+
+
+def test_manual_optimization_without_a_training_step_is_named():
+    module = classifier()
+    module.automatic_optimization = False
+    with pytest.raises(ValueError, match="no optimizer has stepped"):
+        fit(module)

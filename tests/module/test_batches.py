@@ -153,3 +153,9 @@ def test_predict_calls_forward_on_the_inputs(batch):
 def test_a_task_predicts_in_eval_mode_with_or_without_a_target(batch):
     (predicted,) = quiet_trainer().predict(classifier(mlp(dropout=0.5)), iter([batch]))
     assert torch.equal(predicted, mlp()(INPUTS))
+
+
+def test_a_batch_of_texts_goes_to_forward_whole():
+    assert quiet_trainer().predict(Doubling(), GuideDataModule(predict=["a", "b"])) == [
+        ["a", "b"] * 2
+    ]

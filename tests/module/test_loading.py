@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.optim import SGD
 
-from lit_guide import ClassificationModule, GuideModule, load_weights
-from tests.helpers import mlp, weights
+from lit_guide import ClassificationModule, GuideDataModule, GuideModule, load_weights
+from tests.helpers import blobs, mlp, quiet_trainer, weights
 from tests.module.jobs import classifier, fit, loader
 
 
@@ -99,4 +99,16 @@ def test_a_subclass_is_rebuilt_from_its_own_plain_arguments(saves):
 def test_load_weights_finds_a_subclasss_network():
     module = Own(5)
     network = load_weights(Own(5).network, checkpoint_of(module))
+    assert torch.equal(weights(network), weights(module))
+
+
+def test_a_data_modules_saved_arguments_do_not_make_the_checkpoint_unloadable():
+    class Rooted(GuideDataModule):
+        def __init__(self, root, colour):
+            super().__init__(blobs())
+            self.save_hyperparameters()
+
+    module, trainer = classifier(), quiet_trainer(enable_checkpointing=True)
+    trainer.fit(module, Rooted(Path("data"), Colour.RED))
+    network = load_weights(mlp(seed=1), trainer.checkpoint_callback.best_model_path)
     assert torch.equal(weights(network), weights(module))

@@ -11,7 +11,7 @@ from torch.optim import SGD, AdamW
 from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR, StepLR
 from torch.utils.data import DataLoader, TensorDataset
 
-from lit_guide import ClassificationModule, GuideModule
+from lit_guide import ClassificationModule, GuideModule, RegressionModule, StepOutput
 from tests.helpers import blobs, mlp, weights
 from tests.module.jobs import AtEachStep, classifier, fit, gradient, loader, plain_loop
 
@@ -154,3 +154,26 @@ def test_gradients_are_cleared_to_none_before_each_step():
 
     fit(Watching(mlp(), 3, accumulate=2))
     assert cleared == [True, False, True, False, True]
+
+
+def test_a_batch_with_a_count_of_zero_adds_nothing():
+    class Masked(ClassificationModule):
+        def step(self, batch):
+            kept = batch[1] >= 0
+            losses = functional.cross_entropy(self(batch[0]), batch[1].abs(), reduction="none")
+            return StepOutput((losses * kept).sum() / kept.sum(), count=kept.sum())
+
+    batch, network = blobs(8).tensors, mlp()
+    module = Masked(mlp(), 3, optimizer=sgd, accumulate=2, clip_norm=None)
+    module.configure_metrics = dict
+    fit(module, iter([batch, (batch[0], torch.full((8,), -1))]))
+    assert_same(module, plain_loop(network, [batch], sgd(network.parameters())))
+
+
+def test_lbfgs_is_not_clipped_and_its_trial_steps_are_not_scored():
+    inputs = blobs().tensors[0]
+    targets, network = 9 * inputs.sum(1), nn.Linear(4, 1)
+    first_loss = functional.mse_loss(network(inputs)[:, 0], targets).item()
+    trainer = fit(RegressionModule(network, optimizer=torch.optim.LBFGS), iter([(inputs, targets)]))
+    torch.testing.assert_close(network.weight, torch.full((1, 4), 9.0), atol=1e-3, rtol=0)
+    assert trainer.callback_metrics["train_loss"] == pytest.approx(first_loss)

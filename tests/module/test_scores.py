@@ -107,3 +107,24 @@ def test_metrics_stay_out_of_the_state_dict():
     module = classifier()
     fit(module, loader(), loader())
     assert list(module.state_dict()) == [f"model.{key}" for key in mlp().state_dict()]
+
+
+def test_a_score_that_the_users_step_logs_is_kept():
+    class Penalized(ClassificationModule):
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", super().validation_step(batch, batch_idx) + 100)
+
+    (logged,) = quiet_trainer().validate(Penalized(mlp(), 3), loader(16))
+    loss, accuracy = scores(logged, "val")
+    assert [loss - 100, accuracy] == pytest.approx(by_hand(mlp(), 16).expected, abs=1e-4)
+
+
+def test_the_count_of_a_detection_batch_is_its_number_of_images():
+    class Counting(GuideModule):
+        def step(self, batch):
+            return torch.tensor(float(len(batch[0])))
+
+    batches = [([torch.ones(3, 2, 2)] * n, [{"boxes": torch.ones(5, 4)}] * n) for n in (3, 1)]
+    assert quiet_trainer().validate(Counting(), iter(batches)) == [{"val_loss": 2.5}]
+    with pytest.warns(UserWarning, match="differ in length"):
+        quiet_trainer().validate(Counting(), iter([[torch.ones(3), torch.ones(5)]]))

@@ -125,3 +125,18 @@ def test_repeated_predictions_draw_new_samples():
     module, trainer = Noisy(seed=1), quiet_trainer()
     first, second = (trainer.predict(module, loader())[0] for _ in range(2))
     assert not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("set_seed", [seed_everything, torch.manual_seed])
+def test_modules_that_are_built_first_and_fitted_later_keep_their_seeds(set_seed, capsys):
+    modules = [(set_seed(seed), classifier())[1] for seed in (1, 2)] + [classifier(seed=7)]
+    for module, seed in zip(modules, ("1", "2", "7"), strict=True):
+        fit(module)
+        assert table_row(capsys.readouterr().out, "seed")[0] == seed
+
+
+def test_the_table_says_when_a_second_fit_repeats_the_firsts_draws(capsys):
+    fit(module := classifier(seed=1))
+    assert table_row(capsys.readouterr().out, "seed")[1] == "module"
+    fit(module)
+    assert "repeat" in table_row(capsys.readouterr().out, "seed")[1]
