@@ -1,0 +1,231 @@
+"""The rule non-finite."""
+
+import inspect
+import math
+import re
+from collections import deque
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks.checks.gradients.reading import (
+    is_finite,
+    layer_of,
+    listed,
+    named_parameters,
+    parameters_of,
+    stored_values,
+)
+from lit_guide.callbacks.checks.gradients.replay import Replay, tensors_in
+
+_LOSSES_KEPT = 64
+_TESTS_FOR_NAN = re.compile("nan|finite|isinf", re.IGNORECASE)
+_FIX_THE_FORMULA = "look for log(0), 0/0, an overflow, or a mean over no elements."
+
+
+class _Origin(NamedTuple):
+    where: str
+    account: str
+    fix: str
+
+
+class NonFinite(Check):
+    """NaN or infinity was about to reach the weights.
+
+    The gradients are read after the user's hooks and clipping, and the run stops before the step.
+    The finding says where it began: in the batch, a layer's forward pass, the loss, or the
+    backward pass.
+
+    Why it matters:
+        One such step ruins the weights and the optimizer's state for good, while training goes on
+        and may overwrite the last good checkpoint.
+
+    Failing:
+        class Model(Base):
+            def training_step(self, batch):
+                return self.loss(batch) + self(batch[0]).sqrt().mean()
+
+        fit(Model())
+
+    Fixed:
+        class Model(Base):
+            def training_step(self, batch):
+                return self.loss(batch) + (self(batch[0]).abs() + 1e-8).sqrt().mean()
+
+        fit(Model())
+
+    Stays quiet on:
+        Steps that a loss scaler or the user skips or repairs, masks of -inf, and gradients that are
+        huge but finite.
+
+    Known false alarms and misses:
+        An optimizer that has step hooks, or that tests for NaN itself, is judged after its step.
+        An overflow inside the optimizer is seen one step late. Weights that are updated by hand
+        aren't watched. The layer is found by running the batch again, so it isn't named under DDP,
+        for an earlier batch of an accumulation window, or if the step computes the model's inputs.
+    """
+
+    rule = "non-finite"
+    severity = "error"
+    needs_whole_model = True
+    every_step = frozenset(
+        {
+            "on_train_batch_start",
+            "on_before_backward",
+            "on_before_update",
+            "on_after_update",
+            "on_train_batch_end",
+        }
+    )
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._replay = self.observer(Replay)
+        self._batch: Any = None
+        self._batches = 0
+        self._losses: deque[tuple[int, Tensor]] = deque(maxlen=_LOSSES_KEPT)
+        self._has_updated = False
+        self._pending: tuple[_Origin, dict[Tensor, str]] | None = None
+
+    @override
+    def on_train_batch_start(self, batch: Any) -> None:
+        self._batch = batch
+        self._batches += 1
+        if self._has_updated:
+            self._has_updated = False
+            self._losses.clear()
+
+    @override
+    def on_before_backward(self, loss: Tensor) -> None:
+        self._losses.append((self._batches, loss.detach()))
+
+    @override
+    def on_before_update(self, optimizer: Optimizer) -> None:
+        self._has_updated = True
+        if _surely_finite(optimizer) or self._scaler_will_skip(optimizer):
+            return
+        names = named_parameters(self.run.module)
+        hit = {
+            parameter: names.get(parameter, "a tensor outside the module")
+            for parameter in parameters_of(optimizer)
+            if parameter.grad is not None and not is_finite(parameter.grad)
+        }
+        if not (hit := {p: name for p, name in hit.items() if not self.is_ignored(name)}):
+            return
+        origin = self._find_origin(names, list(hit.values()))
+        if _may_repair(optimizer):
+            self._pending = (origin, {p: name for p, name in hit.items() if is_finite(p)})
+        else:
+            self._report(origin, list(hit.values()), "is about to reach")
+
+    @override
+    def on_after_update(self, optimizer: Optimizer) -> None:
+        if self._pending is not None:
+            (origin, hit), self._pending = self._pending, None
+            if names := [name for parameter, name in hit.items() if not is_finite(parameter)]:
+                self._report(origin, names, "has reached")
+
+    @override
+    def on_train_batch_end(self, outputs: Any, batch: Any) -> None:
+        self._batch = None
+
+    @override
+    def close(self) -> None:
+        self._batch = None
+
+    def _scaler_will_skip(self, optimizer: Optimizer) -> bool:
+        """A scaler steps a fused optimizer regardless, and leaves the skipping to it."""
+        if (found := getattr(optimizer, "found_inf", None)) is not None:
+            return bool(found)
+        return bool(self.run.scaler and getattr(optimizer, "_step_supports_amp_scaling", False))
+
+    def _find_origin(self, names: dict[Tensor, str], hit: list[str]) -> _Origin:
+        for name, tensor in tensors_in(self._batch, "batch"):
+            if not is_finite(tensor) and not _is_mask(tensor):
+                fix = "repair or drop such samples, and look for a division by zero in transforms."
+                return _Origin(name, f"in the input batch: {name} isn't finite", fix)
+        for parameter, name in names.items():
+            if not torch.nn.parameter.is_lazy(parameter) and stored_values(parameter).isnan().any():
+                fix = "check how it is initialized or loaded, the learning rate and Adam's eps."
+                return _Origin(name, f"in the weights: {name} already holds NaN", fix)
+        bad_batches = [number for number, loss in self._losses if not is_finite(loss)]
+        if bad_batches and bad_batches[0] != self._batches:
+            account = f"in the loss of an earlier batch, {self._batches - bad_batches[0]} back"
+            return _Origin("loss", account, f"check that batch's values, then {_FIX_THE_FORMULA}")
+        # A forward pass may make collective calls, which one rank can't repeat alone.
+        is_alone = self.run.trainer.world_size == 1
+        if is_alone and (bad_batches or not self._losses):
+            layer = self._replay.first_bad_layer(self._batch)
+            if layer is not None and (path := self.run.path(layer)) is not None:
+                kind = type(layer).__name__
+                part = "the loss," if kind.endswith("Loss") else "the forward pass of"
+                account = f"in {part} {path} ({kind}), whose inputs were finite"
+                return _Origin(path, account, f"lower the learning rate, or {_FIX_THE_FORMULA}")
+        if bad_batches:
+            account = "in the loss or on the way to it: the batch was finite, and the loss isn't"
+            return _Origin("loss", account, _FIX_THE_FORMULA)
+        account = "in the backward pass or a later edit of the gradients: the loss was finite"
+        if not self._losses:
+            account = "in the loss or the backward pass: the batch was finite"
+        return _Origin(
+            layer_of(hit[-1]),
+            account if is_alone else f"on another rank, or {account}",
+            "look for sqrt, pow or acos at the edge of its domain, or a NaN behind torch.where.",
+        )
+
+    def _report(self, origin: _Origin, names: list[str], verb: str) -> None:
+        layers = list(dict.fromkeys(map(layer_of, names)))
+        self.report(
+            origin.where,
+            f"NaN or infinity {verb} the weights of {listed(layers)}, at step {self.run.step}.\n"
+            f"It began {origin.account}.\n"
+            "Weights never recover from such a step.",
+            origin.fix,
+            modules=layers,
+        )
+        self.retire()
+        self.close()
+
+
+def _surely_finite(optimizer: Optimizer) -> bool:
+    """Reads one number. It also overflows for huge finite gradients, so False proves nothing."""
+    gradients = [
+        gradient if gradient.layout is torch.strided else stored_values(gradient)
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if (gradient := parameter.grad) is not None
+    ]
+    if not gradients:
+        return True
+    norms = list(torch._foreach_norm(gradients))
+    try:
+        stacked = torch.stack(norms)
+    except RuntimeError:
+        # The model is spread over several devices.
+        stacked = torch.stack([norm.to(norms[0].device) for norm in norms])
+    return math.isfinite(stacked.detach().sum().item())
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    values = stored_values(tensor)
+    return bool(((values == 0) | (values == -math.inf)).all())
+
+
+def _may_repair(optimizer: Optimizer) -> bool:
+    """Whether code that is still to run inside `step` might skip or repair the gradients."""
+    kinds = [kind for kind in type(optimizer).__mro__ if not kind.__module__.startswith("torch.")]
+    methods = [inspect.unwrap(m) for kind in kinds for m in vars(kind).values() if callable(m)]
+    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None)) or any(
+        _tests_for_nan(method.__code__) for method in methods if inspect.isfunction(method)
+    )
+
+
+def _tests_for_nan(code: CodeType) -> bool:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return any(map(_TESTS_FOR_NAN.search, code.co_names)) or any(map(_tests_for_nan, inner))

@@ -1,0 +1,189 @@
+"""Runs a batch through the model again, to find the layer in which a non-finite value begins."""
+
+import copy
+import dataclasses
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+from typing_extensions import override
+
+from lit_guide.callbacks._guard.events import Observer
+from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._support.module_hooks import ModuleHooks, eagerly
+from lit_guide.callbacks.checks.gradients.reading import is_finite
+
+_MOST_CALLS = 16
+_DEEPEST_NESTING = 6
+
+
+def tensors_in(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    """The tensors in a nested value, each with the expression that reaches it."""
+    parts: list[tuple[str, Any]] = []
+    if isinstance(value, Tensor):
+        if not value.is_nested:
+            yield name, value
+    elif isinstance(value, Mapping):
+        parts = [(f"[{key!r}]", part) for key, part in value.items()]
+    elif isinstance(value, list | tuple):
+        parts = [(f"[{index}]", part) for index, part in enumerate(value)]
+    elif dataclasses.is_dataclass(value):
+        parts = [(f".{f.name}", getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    if depth < _DEEPEST_NESTING:
+        for suffix, part in parts:
+            yield from tensors_in(part, name + suffix, depth + 1)
+
+
+@dataclass(frozen=True)
+class _Source:
+    """Where an argument came from: a name from `tensors_in`, and the form that it was given."""
+
+    name: str
+    shape: tuple[int, ...] | None = None
+    dtype: torch.dtype | None = None
+
+
+class Replay(Observer):
+    """Learns from the first batch which modules the step calls, and with what.
+
+    A call is kept if its tensors are the batch's or an earlier call's, at most reshaped or cast.
+    """
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._calls: list[tuple[nn.Module, Any]] = []
+        self._known: dict[str, Any] = {}
+        self._depth = 0
+        self._has_learned = False
+
+    @override
+    def on_train_batch_start(self, batch: Any) -> None:
+        if not self._has_learned:
+            self._has_learned = True
+            self._known = _sources(batch, "batch")
+
+    @override
+    def on_module_start(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if self._known and self.run.path(module) is not None:
+            self._depth += 1
+
+    @override
+    def on_module_end(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+    ) -> None:
+        if not self._known or self.run.path(module) is None:
+            return
+        self._depth -= 1
+        is_metric = type(module).__module__.startswith("torchmetrics")
+        if not self._depth and not is_metric and len(self._calls) < _MOST_CALLS:
+            with suppress(LookupError), torch.no_grad():
+                recipe = tree_map(self._find_source, (args, kwargs))
+                self._known |= _sources(output, f"call{len(self._calls)}")
+                self._calls.append((module, recipe))
+
+    @override
+    def on_trace_end(self) -> None:
+        self._known = {}
+
+    @override
+    def on_train_batch_end(self, outputs: Any, batch: Any) -> None:
+        self._known = {}
+
+    def first_bad_layer(self, batch: Any) -> nn.Module | None:
+        """The innermost module that turned finite inputs into an output that stayed non-finite."""
+        culprit: nn.Module | None = None
+
+        def after(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+            nonlocal culprit
+            if not _all_finite(output):
+                if culprit is None and _all_finite((args, kwargs)):
+                    culprit = module
+            elif culprit is not None and (not _all_finite(args) or culprit in module.modules()):
+                # It was a mask, which a softmax has used up.
+                culprit = None
+
+        hooks = ModuleHooks(lambda module, args: None, after)
+        hooks.switch_on()
+        try:
+            # The user's forward may fail on a side pass, for want of memory among other things.
+            with _leaving_no_trace(self.run), suppress(Exception):
+                known = {name: _copied(part) for name, part in _sources(batch, "batch").items()}
+                for index, (module, recipe) in enumerate(self._calls):
+                    args, kwargs = tree_map(lambda part: _rebuilt(part, known), recipe)
+                    known.update(_sources(module(*args, **kwargs), f"call{index}"))
+                    if culprit is not None:
+                        break
+        finally:
+            hooks.remove()
+        return culprit
+
+    def _find_source(self, argument: Any) -> Any:
+        if argument is None or isinstance(argument, int | float | str):
+            return argument
+        for name, value in self._known.items():
+            if value is argument:
+                return _Source(name)
+        for name, value in self._known.items():
+            if _has_same_values(argument, value):
+                return _Source(name, (-1, *argument.shape[1:]), argument.dtype)
+        raise LookupError
+
+
+def _sources(value: Any, name: str) -> dict[str, Any]:
+    return {name: value, **dict(tensors_in(value, name))}
+
+
+def _has_same_values(argument: Any, value: Any) -> bool:
+    for tensor in (argument, value):
+        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
+            return False
+    alike = (argument.numel(), argument.device, argument.is_complex())
+    return alike == (value.numel(), value.device, value.is_complex()) and torch.equal(
+        argument.flatten(), value.flatten().to(argument.dtype)
+    )
+
+
+def _rebuilt(part: Any, known: dict[str, Any]) -> Any:
+    if not isinstance(part, _Source):
+        return part
+    value = known[part.name]
+    return value if part.shape is None else value.reshape(part.shape).to(part.dtype)
+
+
+def _all_finite(value: Any) -> bool:
+    return all(is_finite(tensor) for _, tensor in tensors_in(value))
+
+
+def _copied(value: Any) -> Any:
+    if type(value) is Tensor:
+        return value.detach().clone()
+    return copy.copy(value) if type(value) in (list, dict, set) else value
+
+
+@contextmanager
+def _leaving_no_trace(run: Run) -> Iterator[None]:
+    """Lends each module copies of its buffers and attributes, and restores the random state."""
+    device = run.module.device
+    devices = [] if device.type == "cpu" else [device]
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(torch.random.fork_rng(devices, device_type=device.type))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(eagerly())
+        stack.enter_context(run.trainer.precision_plugin.forward_context())
+        for module in list(run.module.modules()):
+            attributes = vars(module)
+            stack.callback(attributes.update, dict(attributes))
+            stack.callback(attributes.clear)
+            attributes.update({name: _copied(value) for name, value in attributes.items()})
+            if type(module._buffers) is dict:
+                module._buffers = {name: _copied(b) for name, b in module._buffers.items()}
+                attributes["_forward_hooks"] = {}
+        yield

@@ -1,0 +1,161 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from lit_guide.callbacks import Guard, GuardError
+from tests.checks.gradients.optimizing import Manual, fp16, fused_adam, varied
+from tests.checks.jobs import Job, assert_named, assert_sound, run_job
+from tests.helpers import mlp, weights
+
+BAD_STEP = 13
+
+
+class BadBatch(Job):
+    def on_train_batch_start(self, batch, batch_idx):
+        if 8 * self.current_epoch + batch_idx == BAD_STEP:
+            batch[0][0, 0] = math.nan
+
+
+class Root(nn.Module):
+    shift = 100.0
+
+    def forward(self, inputs):
+        return (inputs + self.shift).sqrt() - 10
+
+
+class BadLayer(Job):
+    def __init__(self):
+        block = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.1), Root())
+        super().__init__(nn.Sequential(nn.Linear(4, 4), block, mlp()))
+
+    def training_step(self, batch, batch_idx):
+        self.net[1][2].shift = 0.0 if self.global_step == BAD_STEP else 100.0
+        return self.loss((batch[0].view(-1, 4).double().float(), batch[1]))
+
+
+class BadLoss(Job):
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) / (self.global_step != BAD_STEP)
+
+
+class BadBackward(Job):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        return loss + (loss * (self.global_step != BAD_STEP)).sqrt()
+
+
+class BadHook(Job):
+    def on_before_optimizer_step(self, optimizer):
+        if self.global_step == BAD_STEP:
+            self.net[0].bias.grad[0] = math.inf
+
+
+class BareBackward(BadLayer):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        super().training_step(batch, batch_idx).backward()
+        self.optimizers().step()
+
+
+def repair(parameters):
+    for parameter in parameters:
+        parameter.grad.nan_to_num_(0, 0, 0)
+
+
+class Repairs(BadBatch):
+    def on_before_optimizer_step(self, optimizer):
+        repair(self.parameters())
+
+
+class Skips(BadBatch):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        return loss if loss.isfinite() else None
+
+
+class Careful(torch.optim.SGD):
+    def step(self, closure):
+        closure()
+        if all(p.grad.isfinite().all() for p in self.param_groups[0]["params"]):
+            super().step()
+
+
+class Masks(Job):
+    def forward(self, inputs):
+        return nn.functional.pad(self.net(inputs), (0, 1), value=-math.inf)
+
+
+class Huge(Manual):
+    def update(self, optimizer, batch, batch_idx):
+        optimizer.zero_grad()
+        self.manual_backward(self.loss(batch) * 1e30)
+        optimizer.step()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-32)
+
+
+@pytest.mark.parametrize(
+    ("job", "origin"),
+    [
+        (BadBatch, "input batch: batch[0]"),
+        (BadLayer, "forward pass of net.1.2 (Root)"),
+        (BareBackward, "forward pass of net.1.2 (Root)"),
+        (BadLoss, "in the loss"),
+        (BadBackward, "in the backward pass"),
+        (BadHook, "later edit of the gradients"),
+    ],
+)
+def test_the_run_stops_before_the_step_and_names_the_origin(job, origin):
+    built = []
+    with pytest.raises(GuardError) as stop:
+        run_job(lambda: built.append(job()) or built[0], Guard())
+    assert (stop.value.finding.rule, stop.value.finding.step) == ("non-finite", BAD_STEP)
+    assert origin in stop.value.finding.message
+    assert all(parameter.isfinite().all() for parameter in built[0].parameters())
+
+
+def test_an_earlier_batch_of_the_window_is_named():
+    assert_named("non-finite", BadBatch, where="earlier batch, 2 back", accumulate_grad_batches=4)
+
+
+def test_running_the_batch_again_leaves_no_trace():
+    options = {"max_steps": BAD_STEP + 1}
+    guarded, guarded_draws = run_job(BadLayer, Guard(raise_on=None), **options)
+    plain, plain_draws = run_job(BadLayer, **options)
+    assert torch.equal(weights(guarded).nan_to_num(), weights(plain).nan_to_num())
+    assert guarded_draws == plain_draws
+
+
+def test_an_optimizer_whose_hook_repairs_nothing_is_named_after_its_step():
+    def with_a_hook(self):
+        optimizer = Job.configure_optimizers(self)
+        optimizer.register_step_pre_hook(lambda *_: None)
+        return optimizer
+
+    job = varied(BadLoss, configure_optimizers=with_a_hook)
+    assert_named("non-finite", job, where="has reached")
+
+
+SOUND = {
+    "repaired": Repairs,
+    "skipped by the step": Skips,
+    "skipped by the optimizer": varied(
+        BadBatch, configure_optimizers=lambda self: Careful(self.parameters(), lr=0.05)
+    ),
+    "skipped by the scaler": fp16(BadBatch),
+    "skipped by a fused optimizer": fp16(varied(BadBatch, configure_optimizers=fused_adam)),
+    "mask": Masks,
+    "norm overflows": Huge,
+}
+
+
+@pytest.mark.parametrize("kind", SOUND)
+def test_what_never_reaches_the_weights_is_quiet(kind):
+    assert_sound(SOUND[kind])
