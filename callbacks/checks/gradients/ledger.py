@@ -1,0 +1,223 @@
+"""Whether each trainable parameter has had a gradient, an optimizer and a change."""
+
+import weakref
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+from typing_extensions import override
+
+from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._guard.events import Observer
+from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._support.module_hooks import is_capturing
+from lit_guide.callbacks.checks.gradients.reading import (
+    is_nonzero,
+    is_ordinary,
+    layer_of,
+    named_parameters,
+    parameters_of,
+    sample,
+    stored_values,
+)
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# "Never" is only sure when the run ends. A long run hears sooner, once a late start is unlikely.
+_PATIENCE_EPOCHS, _PATIENCE_STEPS, _LONGEST_PATIENCE_STEPS = 3, 300, 2000
+_FEWEST_STEPS = 6
+
+
+def fingerprint(parameter: Tensor) -> Tensor:
+    """The sum of the bits shows a change anywhere, and a sample shows changes that cancel in it."""
+    values = stored_values(parameter)
+    bits = values.view(_INTEGERS[values.element_size()])
+    return torch.cat([sample(bits), bits.sum(dtype=bits.dtype).reshape(1)])
+
+
+def has_fingerprint(parameter: Tensor, earlier: Tensor) -> bool:
+    now = fingerprint(parameter)
+    return torch.equal(now, earlier.to(now.device))
+
+
+@dataclass(eq=False)
+class Entry:
+    """One parameter's history since it became trainable.
+
+    Attributes:
+        since: The ledger's step at which it was first seen.
+        start: The fingerprint that it had then, or None once it has changed.
+        was_reached: Whether a backward pass came by, if only with zeros.
+        has_gradient: Whether it has had one that isn't zero.
+        unread: The same, while that is still on the device.
+        was_offered: Whether it had such a gradient when its optimizer stepped. None if not seen.
+        has_optimizer: Whether it has been seen in one.
+    """
+
+    parameter: Tensor
+    name: str
+    since: int
+    start: Tensor | None
+    was_reached: bool = False
+    has_gradient: bool = False
+    unread: Tensor | None = None
+    was_offered: bool | None = None
+    has_optimizer: bool = False
+    hook: RemovableHandle | None = None
+
+    @property
+    def has_changed(self) -> bool:
+        return self.start is None
+
+    def unhook(self) -> None:
+        if self.hook is not None:
+            self.hook.remove()
+            self.hook = self.unread = None
+
+
+class Ledger(Observer):
+    """Keeps an entry for each parameter. One that has had a gradient and changed costs no more.
+
+    A hook stays on each parameter until its first gradient, so that none is missed between probes.
+    """
+
+    every_step = frozenset({"on_before_update", "on_train_batch_end"})
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.entries: dict[Tensor, Entry] = {}
+        self.stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.epochs = self._batches = 0
+
+    @property
+    def steps(self) -> int:
+        """Unlike `global_step`, this goes on when no optimizer steps."""
+        return self._batches // self.run.trainer.accumulate_grad_batches
+
+    @override
+    def on_train_batch_start(self, batch: Any) -> None:
+        earlier, self.entries = self.entries, {}
+        for parameter, name in named_parameters(self.run.module).items():
+            if parameter in earlier:
+                self.entries[parameter] = earlier.pop(parameter)
+            elif parameter.requires_grad and is_ordinary(parameter):
+                entry = Entry(parameter, name, self.steps, fingerprint(parameter))
+                entry.hook = parameter.register_hook(
+                    partial(self.run.call, self, self._note, entry)
+                )
+                self.entries[parameter] = entry
+        for replaced in earlier.values():
+            replaced.unhook()
+
+    @override
+    def on_before_update(self, optimizer: Optimizer) -> None:
+        if optimizer in self.stepped and not self.run.is_probed:
+            return
+        self.stepped.add(optimizer)
+        for parameter in parameters_of(optimizer):
+            if (entry := self.entries.get(parameter)) is not None:
+                entry.has_optimizer = True
+                # This also sees gradients that were set by hand or came from another rank.
+                if self.run.is_probed and not entry.was_offered:
+                    entry.was_offered = is_nonzero(parameter.grad)
+                    entry.has_gradient |= entry.was_offered
+                    entry.was_reached |= parameter.grad is not None
+
+    @override
+    def on_train_batch_end(self, outputs: Any, batch: Any) -> None:
+        self._batches += 1
+        if self.run.is_probed:
+            self._catch_up()
+
+    @override
+    def on_train_epoch_end(self) -> None:
+        self.epochs += 1
+
+    @override
+    def on_end(self) -> None:
+        self._catch_up()
+
+    @override
+    def close(self) -> None:
+        for entry in self.entries.values():
+            entry.unhook()
+
+    def groups(self) -> dict[Tensor, tuple[Optimizer, dict[str, Any]]]:
+        """Each parameter's optimizer and group, with a preference for one that has stepped."""
+        return {
+            parameter: (optimizer, group)
+            for optimizer in (*self.run.trainer.optimizers, *self.stepped)
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        }
+
+    def _note(self, entry: Entry, gradient: Tensor | None) -> None:
+        if gradient is None or not self.run.trainer.training:
+            return
+        entry.was_reached = True
+        if is_capturing() or _is_batched(gradient):
+            entry.has_gradient = True
+        else:
+            found = stored_values(gradient).any()
+            entry.unread = found if entry.unread is None else entry.unread | found
+
+    def _catch_up(self) -> None:
+        for entry in self.entries.values():
+            if entry.unread is not None:
+                entry.has_gradient |= bool(entry.unread)
+                entry.unread = None
+            if entry.has_gradient:
+                entry.unhook()
+            if entry.start is not None and not has_fingerprint(entry.parameter, entry.start):
+                entry.start = None
+
+
+class LedgerCheck(Check):
+    """A rule about what never happens to a parameter. No entry fits more than one such rule."""
+
+    needs_whole_model = True
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.ledger = self.observer(Ledger)
+
+    def judge(self, entries: list[Entry], is_final: bool) -> None:
+        """Reports on trainable parameters that have been watched for long enough."""
+        raise NotImplementedError
+
+    @override
+    def on_train_batch_end(self, outputs: Any, batch: Any) -> None:
+        is_late = self.ledger.epochs >= _PATIENCE_EPOCHS
+        patience = _PATIENCE_STEPS if is_late else _LONGEST_PATIENCE_STEPS
+        if self.ledger.steps >= patience:
+            self.judge(self._watched_for(patience), is_final=False)
+
+    @override
+    def on_end(self) -> None:
+        self.judge(self._watched_for(_FEWEST_STEPS), is_final=True)
+
+    def _watched_for(self, steps: int) -> list[Entry]:
+        latest = self.ledger.steps - steps
+        return [
+            entry
+            for entry in self.ledger.entries.values()
+            if entry.since <= latest
+            and entry.parameter.requires_grad
+            and entry.parameter.numel()
+            and not self.is_ignored(entry.name)
+        ]
+
+
+def layers_of(entries: list[Entry]) -> list[str]:
+    return list(dict.fromkeys(layer_of(entry.name) for entry in entries))
+
+
+def _is_batched(gradient: Tensor) -> bool:
+    """Under vmap, as in a vectorized Jacobian, values can't leave the transform."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch._C._functorch.is_legacy_batchedtensor(gradient)
+    )

@@ -1,0 +1,111 @@
+"""The rule no-gradient."""
+
+from typing_extensions import override
+
+from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks.checks.gradients.influence import Influence
+from lit_guide.callbacks.checks.gradients.ledger import Entry, LedgerCheck, layers_of
+from lit_guide.callbacks.checks.gradients.reading import layer_of, listed
+
+# A zero-initialized branch wakes one layer a step, and later still under a warm-up.
+_FEWEST_STEPS_OF_ZEROS = 12
+
+
+class NoGradient(LedgerCheck):
+    """A trainable parameter never got a gradient.
+
+    It is named when the run ends. A long run hears after three epochs and 300 steps, or after
+    2000 steps.
+
+    Why it matters:
+        The layer keeps its initial weights while the rest of the model learns around it, so the
+        loss falls and nothing looks wrong.
+
+    Failing:
+        class Model(Base):
+            def forward(self, x):
+                return self.net[1:](self.net[0](x).detach())
+
+        fit(Model())
+
+    Fixed:
+        class Model(Base):
+            def forward(self, x):
+                return self.net[1:](self.net[0](x))
+
+        fit(Model())
+
+    Stays quiet on:
+        Parts that are used only now and then, zero-initialized branches, and teachers that are
+        frozen, averaged or in no optimizer. A layer that never runs, whose output is dropped, or
+        that runs in eval mode gets a hint.
+
+    Known false alarms and misses:
+        It warns of a part that is cut off on purpose but left trainable, also if it would join the
+        loss much later. It misses gradients that stop in mid-run. Inside compiled code it can't
+        see whether a layer is used, and gives a hint.
+    """
+
+    rule = "no-gradient"
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._influence = self.observer(Influence)
+
+    @override
+    def judge(self, entries: list[Entry], is_final: bool) -> None:
+        groups, influence = self.ledger.groups(), self._influence
+        without = [e for e in entries if not e.has_gradient and e.parameter in groups]
+        # What changes without a backward pass is updated by hand, like an averaged teacher.
+        unreached = [e for e in without if not e.was_reached and not e.has_changed]
+        held_in_eval = influence.ran - influence.ran_in_train_mode
+        used = influence.mattered - held_in_eval
+        if cut_off := [e for e in unreached if e.parameter in used]:
+            self._report(
+                cut_off,
+                "took part in training but got no gradient",
+                "Something cuts the graph before the loss, so these weights stay as they began.",
+                "remove the detach(), .data, item(), no_grad() or argmax on the way, or add the "
+                "missing term to the loss. To freeze a part, call requires_grad_(False).",
+            )
+        elif is_final and (dead := self._only_zeros(without)):
+            self._report(
+                dead,
+                "got only gradients of zero",
+                "The loss doesn't respond to these weights, so they learn nothing.",
+                "look for round() or sign(), a factor of 0, dead ReLUs, or layers in a row that "
+                "all start at zero.",
+            )
+        if is_final and (idle := [e for e in unreached if e.parameter not in used]):
+            layers = layers_of(idle)
+            self.report(
+                layers[0],
+                f"{listed(layers)} got no gradient in {self.ledger.steps} steps.\n"
+                "Unused parameters take memory, and DDP needs find_unused_parameters for them.",
+                "remove or freeze them, unless they were meant to be trained.",
+                modules=layers,
+                severity="hint",
+            )
+
+    def _only_zeros(self, without: list[Entry]) -> list[Entry]:
+        """Whole layers only: a bias before a norm, say, has no gradient in a sound model."""
+        everything = self.ledger.entries.values()
+        alive = [entry for entry in everything if entry.has_gradient]
+        # A gate that is stuck at zero starves its branch, and another rule names the gate.
+        if any(not e.has_changed and not e.parameter.any() for e in alive):
+            return []
+        living_layers = set(layers_of(alive))
+        return [
+            entry
+            for entry in without
+            if entry.was_reached
+            and entry.parameter in self._influence.ran
+            and entry.parameter.dim() > 1
+            and self.ledger.steps - entry.since >= _FEWEST_STEPS_OF_ZEROS
+            and layer_of(entry.name) not in living_layers
+        ]
+
+    def _report(self, entries: list[Entry], seen: str, consequence: str, fix: str) -> None:
+        layers = layers_of(entries)
+        message = f"{listed(layers)} {seen} in {self.ledger.steps} steps.\n{consequence}"
+        self.report(layers[0], message, fix, modules=layers)

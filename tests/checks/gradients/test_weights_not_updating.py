@@ -1,0 +1,70 @@
+import pytest
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
+
+from tests.checks.gradients.optimizing import Gan, Manual, fp16, varied
+from tests.checks.jobs import Job, assert_sound, findings_of
+from tests.helpers import mlp
+
+
+class ZeroesTooLate(Manual):
+    def update(self, optimizer, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        optimizer.zero_grad()
+        optimizer.step()
+
+
+def with_rates(first, last):
+    def configure_optimizers(self):
+        rates = ((self.net[0], first), (self.net[3], last))
+        return torch.optim.SGD([{"params": part.parameters(), "lr": lr} for part, lr in rates])
+
+    return varied(Job, configure_optimizers=configure_optimizers)
+
+
+def scheduled(factor):
+    def configure_optimizers(self):
+        optimizer = Job.configure_optimizers(self)
+        return [optimizer], [LambdaLR(optimizer, factor)]
+
+    return varied(Job, configure_optimizers=configure_optimizers)
+
+
+def generator_steps(when):
+    return varied(Gan, step_generator=lambda self, optimizer, i: when(i) and optimizer.step())
+
+
+@pytest.mark.parametrize(
+    ("job", "cause"),
+    [
+        (ZeroesTooLate, "gone when the optimizer stepped"),
+        (with_rates(0.05, 0), "learning rate in SGD is 0"),
+        (with_rates(1e-14, 1e-14), "rounded away"),
+        (generator_steps(lambda batch_idx: False), "Optimizer 0 (Adam) never stepped"),
+        (scheduled(lambda epoch: epoch == 0), "whole model has stopped"),
+    ],
+)
+def test_weights_that_stand_still_are_one_finding_with_the_cause(job, cause):
+    found = [finding for finding in findings_of(job) if finding.severity != "hint"]
+    assert [finding.rule for finding in found] == ["weights-not-updating"]
+    assert cause in found[0].message
+
+
+SOUND = {
+    "small rates": with_rates(1e-3, 1e-5),
+    "warm-up from zero": scheduled(lambda epoch: epoch / 3),
+    "decay to zero": scheduled(lambda epoch: max(0, 1 - epoch / 2)),
+    "alternating": generator_steps(lambda batch_idx: batch_idx == 6),
+    "scaler skips the first steps": fp16(Job, scale=2.0**28),
+    "bias before a norm": lambda: Job(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), mlp())),
+}
+
+
+@pytest.mark.parametrize("kind", SOUND)
+def test_weights_that_move_in_their_own_time_are_quiet(kind):
+    assert_sound(SOUND[kind])
+
+
+def test_a_run_that_ends_within_its_warm_up_is_quiet():
+    assert_sound(SOUND["warm-up from zero"], max_epochs=1)
