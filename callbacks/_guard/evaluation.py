@@ -64,11 +64,11 @@ class EvaluationRecorder:
                 self._note_train_mode(module)
                 self._note_input(module, args)
         elif layers.may_be_random_in_train_mode(module):
-            self._random_states[id(module)] = _random_state(self._root.device)
+            self._random_states[id(module)] = random_state(self._root.device)
 
     def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         state = self._random_states.pop(id(module), None)
-        if state is not None and not torch.equal(state, _random_state(self._root.device)):
+        if state is not None and not torch.equal(state, random_state(self._root.device)):
             self._note_own_randomness(module, args)
         if torch.is_grad_enabled():
             self._note_graph(module, output)
@@ -140,7 +140,7 @@ class EvaluationRecorder:
         evaluation.built_graph[path] = module
 
 
-def _random_state(device: torch.device) -> Tensor:
+def random_state(device: torch.device) -> Tensor:
     state = torch.get_rng_state()
     if device.type in ("cuda", "mps"):
         return torch.cat([state, torch.get_device_module(device).get_rng_state(device)])

@@ -1,13 +1,14 @@
 """Splits a run's forward passes into evaluations, and hands each to the checks."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.evaluation import Evaluation, EvaluationRecorder
-from lit_guide.callbacks._guard.events import Observer
+from lit_guide.callbacks._guard.events import Listener, Observer
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks._support.module_hooks import ModuleHooks
@@ -36,6 +37,9 @@ _BEFORE_TRAINING = frozenset(
     {"on_fit_start", "on_sanity_check_start", "on_train_start", "on_train_batch_start"}
 )
 
+# Gets the evaluation, the running modules with the outermost first, and the last one's arguments.
+CallHandler = Callable[[Evaluation, list[nn.Module], tuple[Any, ...]], None]
+
 
 class EvaluationObserver(Observer):
     """Sends `on_evaluation` for Lightning's evaluation batches, and for passes in hooks."""
@@ -48,8 +52,16 @@ class EvaluationObserver(Observer):
         self._process = os.getpid()
         self._batch: EvaluationRecorder | None = None
         self._by_hook: dict[str, EvaluationRecorder] = {}
+        self._followers: list[tuple[Listener, CallHandler, CallHandler]] = []
+        self._running_by_hand: list[nn.Module] = []
         self._hooks = ModuleHooks(self._before, self._after)
         self._hooks.switch_on()
+
+    def follow_calls_by_hand(
+        self, check: Listener, before: CallHandler, after: CallHandler
+    ) -> None:
+        """Shows a check each module call of a hand-written evaluation, as it happens."""
+        self._followers.append((check, before, after))
 
     @override
     def on_after_backward(self) -> None:
@@ -124,10 +136,21 @@ class EvaluationObserver(Observer):
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if (recorder := self._recorder()) is not None:
             self.run.call(self, recorder.before, module, args)
+            if recorder.evaluation.by_hand:
+                running = self._running_by_hand
+                running.append(module)
+                for check, before, _ in self._followers:
+                    if check in self.run.checks:
+                        self.run.call(check, before, recorder.evaluation, running, args)
 
     def _after(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any, output: Any) -> None:
         if (recorder := self._recorder()) is not None:
             self.run.call(self, recorder.after, module, args, output)
+            if (running := self._running_by_hand) and running[-1] is module:
+                # Also for a check that has just failed, which may have something to undo.
+                for check, _, after in self._followers:
+                    self.run.call(check, after, recorder.evaluation, running, args)
+                running.pop()
 
 
 def _is_dry_run(evaluation: Evaluation) -> bool:

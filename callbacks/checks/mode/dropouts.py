@@ -1,0 +1,173 @@
+"""Finds the dropout that is active in a traced pass, in whatever form."""
+
+import os
+import random
+import sys
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_guide.callbacks._guard.evaluation import random_state
+from lit_guide.callbacks._guard.layers import is_random_in_train_mode
+from lit_guide.callbacks._guard.resampling import InputMemory
+from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._guard.tracing import Operation
+from lit_guide.callbacks.checks.mode import masks
+from lit_guide.callbacks.checks.mode.fingerprints import is_readable
+from lit_guide.callbacks.checks.mode.parts import has_weights
+
+DROPOUT_FUNCTIONS = frozenset(
+    {"dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d", "native_dropout"}
+    | {"alpha_dropout", "feature_dropout", "feature_alpha_dropout"}
+)
+_ATTENTION = frozenset({"scaled_dot_product_attention", "multi_head_attention_forward"})
+_COMPARISONS = frozenset(
+    {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "sub", "__sub__"}
+    | {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
+)
+OPERATIONS = DROPOUT_FUNCTIONS | _ATTENTION | _COMPARISONS | masks.OPERATIONS
+_MOST_DROPOUTS = 200
+
+
+@dataclass
+class Dropout:
+    """One place where units were dropped, inside the module `owner`, which was in eval mode."""
+
+    owner: nn.Module
+    form: str
+    fix: str
+    site: str
+    on_inputs: bool
+    masking: masks.Masking | None = None
+    corrupts_the_target: bool = False
+
+
+@dataclass
+class DropoutFinder:
+    """Follows the passes of one evaluation batch, or of one hook."""
+
+    run: Run
+    # A dropout got the same input twice, as in Monte Carlo dropout.
+    resampled: bool = False
+    _found: list[Dropout] = field(default_factory=list)
+    _masks: masks.MaskTracker = field(default_factory=masks.MaskTracker)
+    _inputs: dict[str, InputMemory] = field(default_factory=dict)
+    # By address, because the target may be another view of the same inputs.
+    _clean_inputs: dict[int, Dropout] = field(default_factory=dict)
+    _has_met_weights: bool = False
+    _random_states: dict[nn.Module, tuple[Tensor, Any]] = field(default_factory=dict)
+
+    def dropouts(self) -> list[Dropout]:
+        return [
+            found
+            for found in self._found
+            if not found.corrupts_the_target
+            and (found.masking is None or found.masking.is_dropout(not found.on_inputs))
+        ]
+
+    def see_call(self, running: list[nn.Module], args: tuple[Any, ...]) -> None:
+        layer = running[-1]
+        self._has_met_weights |= bool(layer._parameters)
+        if layer.training and self.run.path(layer) is None and is_random_in_train_mode(layer):
+            form = f"An unregistered {type(layer).__name__}, which eval() can't reach,"
+            fix = "create the layer in __init__, as an attribute or in an nn.ModuleList."
+            self._add(running, form, fix, args[0] if args else None)
+
+    def see_block_start(self, block: nn.Module) -> None:
+        if block._modules and not block.training and has_weights(block):
+            self._random_states[block] = (random_state(self.run.module.device), random.getstate())
+
+    def see_block_end(self, running: list[nn.Module], args: tuple[Any, ...], output: Any) -> None:
+        """A block that draws a number and then hands back its input has dropped itself."""
+        block = running[-1]
+        states = self._random_states.pop(block, None)
+        if states is None or not args or output is not args[0]:
+            return
+        is_same = torch.equal(states[0], random_state(self.run.module.device))
+        if not is_same or states[1] != random.getstate():
+            fix = "skip the block only `if self.training:`."
+            self._add(running, "Stochastic depth", fix, None)
+
+    def see_operation(self, operation: Operation) -> None:
+        name, running = operation.name, operation.modules
+        if name in _COMPARISONS:
+            for value in operation.args[:2]:
+                if (found := self._clean_inputs.get(_address(value))) is not None:
+                    found.corrupts_the_target = True
+        if name in DROPOUT_FUNCTIONS or name in _ATTENTION:
+            # torch's own layers are judged by their call.
+            if _drops(operation) and not (running and _is_active_layer(running[-1])):
+                fix = "pass training=self.training, or use an nn.Dropout layer."
+                if name == "scaled_dot_product_attention":
+                    fix = "pass dropout_p=p if self.training else 0.0."
+                self._add(running, f"A call of {name}", fix, _first_input(operation))
+        elif name in masks.OPERATIONS and (applied := self._masks.follow(operation)):
+            masking, data = applied
+            fix = "apply the mask only `if self.training:`."
+            if running or masking.factors or self._has_met_weights:
+                self._add(running, "A random mask", fix, data, masking)
+
+    def _add(
+        self,
+        running: list[nn.Module],
+        form: str,
+        fix: str,
+        data: Any,
+        masking: masks.Masking | None = None,
+    ) -> None:
+        registered = (part for part in reversed(running) if self.run.path(part) is not None)
+        resting = (part for part in running if not part.training)
+        owner = next(registered, next(resting, self.run.module))
+        # In train mode dropout is expected, and the mode is another rule's concern.
+        if owner.training or len(self._found) >= _MOST_DROPOUTS:
+            return
+        found = Dropout(owner, form, fix, _users_line(), not self._has_met_weights, masking)
+        self._found.append(found)
+        if isinstance(data, Tensor):
+            if found.on_inputs and _address(data):
+                self._clean_inputs[_address(data)] = found
+            if not self.resampled and data.dim():
+                memory = self._inputs.setdefault(found.site, InputMemory())
+                self.resampled = memory.is_repeat(owner, (data,))
+
+
+def dropout_rate(operation: Operation) -> float:
+    """The rate of a call of one of `DROPOUT_FUNCTIONS`, whether or not it is switched on."""
+    return float(operation.argument(1, "p", 0.5))
+
+
+def is_switched_on(operation: Operation) -> bool:
+    return bool(operation.argument(2, "training", operation.kwargs.get("train", True)))
+
+
+def _drops(operation: Operation) -> bool:
+    if operation.name == "scaled_dot_product_attention":
+        return operation.argument(4, "dropout_p", 0) > 0
+    if operation.name == "multi_head_attention_forward":
+        return operation.argument(10, "dropout_p") > 0 and operation.argument(13, "training", True)
+    return is_switched_on(operation) and 0 < dropout_rate(operation) < 1
+
+
+def _is_active_layer(layer: nn.Module) -> bool:
+    return layer.training and is_random_in_train_mode(layer)
+
+
+def _address(value: Any) -> int:
+    return value.data_ptr() if isinstance(value, Tensor) and is_readable(value) else 0
+
+
+def _first_input(operation: Operation) -> Any:
+    return operation.argument(0, "input", operation.kwargs.get("query"))
+
+
+def _users_line() -> str:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not frame.f_globals.get("__name__", "").startswith(("torch.", "lit_guide.")):
+            code = frame.f_code
+            return f"{os.path.basename(code.co_filename)}:{frame.f_lineno}, in {code.co_name}"
+        frame = frame.f_back
+    return "an unknown line"
