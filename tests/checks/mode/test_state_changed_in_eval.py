@@ -1,0 +1,221 @@
+"""The rule state-changed-in-eval: each fault beside its sound twin, and what must stay quiet."""
+
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from torch import nn
+from torchmetrics import MeanMetric
+
+from tests.callbacks.jobs import at
+from tests.checks.jobs import Job, assert_named, assert_sound
+from tests.checks.mode.pieces import ScoresByHand, around, with_callbacks
+from tests.helpers import run_python
+
+RULE = "state-changed-in-eval"
+
+
+class Centers(nn.Module):
+    def __init__(self, faulty, how="in place"):
+        super().__init__()
+        self.faulty, self.how = faulty, how
+        self.register_buffer("center", torch.zeros(8))
+
+    def forward(self, inputs):
+        if self.training or self.faulty:
+            center = self.center.lerp(inputs.detach().float().mean(0), 0.1)
+            if self.how == "in place":
+                self.center.data.copy_(center)
+            else:
+                self.center = center
+        return inputs - self.center
+
+
+@pytest.mark.parametrize("how", ["in place", "assigned"])
+@pytest.mark.parametrize("kind", [Job, ScoresByHand])
+def test_a_buffer_that_updates_in_any_mode(kind, how):
+    def build(faulty):
+        return lambda: kind(around(nn.Sequential(Centers(faulty, how))))
+
+    assert_named(RULE, build(True), where="net.1.0.center")
+    assert_sound(build(False))
+
+
+def test_a_counter_that_drives_a_schedule():
+    class Anneals(Job):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.tensor(0))
+
+        def forward(self, inputs):
+            self.calls += 1
+            return self.net(inputs) * min(1.0, self.calls.item() / 50)
+
+    assert_named(RULE, Anneals, where="calls")
+
+
+def test_a_single_test_run_is_enough():
+    class Tested(Job):
+        test_step = Job.validation_step
+
+        def run(self, trainer):
+            trainer.test(self, self.val_dataloader(), verbose=False)
+
+    assert_named(RULE, lambda: Tested(around(Centers(True))), where="testing")
+
+
+def test_batch_norm_in_train_mode():
+    def build():
+        job = Job(around(nn.BatchNorm1d(8)))
+        return with_callbacks(job, at("on_validation_start", lambda module: module.train()))
+
+    assert_named(RULE, build, where="running_mean")
+
+
+def test_a_callback_that_edits_weights_late():
+    def shrink(module):
+        if module.current_epoch == 2:
+            module.net[0].weight.data.mul_(0.99)
+
+    found = assert_named(RULE, lambda: with_callbacks(Job(), at("on_validation_batch_end", shrink)))
+    assert (found.where, found.step) == ("net.0.weight", 24)
+    assert_sound(lambda: with_callbacks(Job(), at("on_train_epoch_end", shrink)))
+
+
+class Adapts(Job):
+    def __init__(self, restores):
+        super().__init__()
+        self.restores = restores
+
+    def validation_step(self, batch, batch_idx):
+        with torch.enable_grad():
+            gradient = torch.autograd.grad(self.loss(batch), self.net[0].weight)[0]
+        self.net[0].weight -= 0.01 * gradient
+        super().validation_step(batch, batch_idx)
+        if self.restores:
+            self.net[0].weight += 0.01 * gradient
+
+
+def test_learning_from_the_validation_data():
+    assert_named(RULE, lambda: Adapts(restores=False), where="net.0.weight")
+    assert_sound(lambda: Adapts(restores=True))
+
+
+class Swaps(pl.Callback):
+    def __init__(self, start, end):
+        self.average = None
+        setattr(self, start, self.swap)
+        if end:
+            setattr(self, end, self.swap)
+
+    def on_fit_start(self, trainer, module):
+        self.average = [weight.detach().clone() for weight in module.parameters()]
+
+    def swap(self, trainer, module, *args):
+        for weight, other in zip(module.parameters(), self.average, strict=True):
+            kept = weight.detach().clone()
+            weight.data.copy_(other)
+            other.copy_(kept)
+
+
+def test_averaged_weights_that_are_never_swapped_back():
+    assert_named(RULE, lambda: with_callbacks(Job(), Swaps("on_validation_start", None)))
+
+
+@pytest.mark.parametrize("is_ahead", [False, True])
+@pytest.mark.parametrize(
+    "hooks", [("start", "end"), ("start", "epoch_end"), ("batch_start", "batch_end")]
+)
+def test_averaged_weights_swapped_in_and_back_stay_quiet(hooks, is_ahead):
+    class Ordered(Job):
+        def run(self, trainer):
+            swaps = Swaps(*(f"on_validation_{hook}" for hook in hooks))
+            trainer.callbacks.insert(0 if is_ahead else len(trainer.callbacks), swaps)
+            trainer.fit(self)
+
+    assert_sound(Ordered)
+
+
+class KeepsScore(Job):
+    def __init__(self):
+        super().__init__()
+        self.mean = MeanMetric()
+        self.mean.persistent(True)
+        for name in ("total", "seen", "lowest"):
+            self.register_buffer(name, torch.zeros(()))
+
+    def loss(self, batch):
+        loss = super().loss(batch)
+        self.total += loss.detach()
+        self.seen = self.seen + 1
+        self.log("running", self.total / self.seen)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.mean.update(self.loss(batch))
+
+    def on_validation_epoch_end(self):
+        self.lowest = torch.minimum(self.lowest, -self.mean.compute())
+        self.mean.reset()
+
+
+class Caches(Job):
+    """Has a table that grows, and one that is filled as each validation begins."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.zeros(1, 4))
+        self.register_buffer("folded", torch.zeros(4))
+
+    def validation_step(self, batch, batch_idx):
+        self.table = torch.zeros(len(self.table) + 1, 4)
+        if batch_idx == 0:
+            self.folded.copy_(self.net[0].weight.mean(0))
+        self.log("val_loss", self(batch[0] + self.table[0] + self.folded).mean())
+
+
+def recalibrates():
+    def update(module):
+        torch.optim.swa_utils.update_bn(module.train_dataloader(), module)
+
+    return with_callbacks(Job(around(nn.BatchNorm1d(8))), at("on_train_epoch_end", update))
+
+
+def lazy():
+    return Job(nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.Linear(8, 3)))
+
+
+@pytest.mark.parametrize("build", [KeepsScore, Caches, recalibrates, lazy])
+def test_metric_state_caches_and_recalibration_stay_quiet(build):
+    assert RULE not in {finding.rule for finding in assert_sound(build)}
+
+
+TWO_RANKS = """
+from torch import nn
+
+from lit_guide.callbacks import Guard
+from tests.checks.jobs import Job, run_job
+from tests.checks.mode.pieces import around
+from tests.checks.mode.test_state_changed_in_eval import RULE, Centers
+
+
+class Prints(Job):
+    def teardown(self, stage):
+        if self.global_rank == 0:
+            print("found", [finding.where for finding in guard.findings], flush=True)
+
+
+for faulty in (False, True):
+    guard = Guard(select=RULE)
+    net = around(nn.BatchNorm1d(8), Centers(faulty))
+    run_job(lambda: Prints(net), guard, devices=2, strategy="ddp_fork")
+"""
+
+
+@pytest.mark.slow
+def test_the_buffers_that_ddp_copies_between_ranks_are_no_change():
+    Path("ranks.py").write_text(TWO_RANKS)
+    done = run_python("ranks.py")
+    found = [line for line in done.stdout.splitlines() if line.startswith("found")]
+    assert found == ["found []", "found ['net.2.center']"], done.stderr
