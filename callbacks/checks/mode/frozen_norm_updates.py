@@ -1,0 +1,200 @@
+"""The rule frozen-norm-updates."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks.checks.mode.evaluating import subject
+from lit_guide.callbacks.checks.mode.fingerprints import is_readable
+from lit_guide.callbacks.checks.mode.parts import (
+    has_weights,
+    keeps_running_statistics,
+    neighbours,
+    parents_in,
+    trained_by,
+)
+
+# Weights may rest for a while in a GAN or a target network, so the verdict waits this many
+# batches, or until the next epoch.
+_PATIENCE = 200
+_SAMPLE_SIZE = 256
+
+
+@dataclass
+class _Suspect:
+    """A norm layer whose statistics moved in a step that didn't train it."""
+
+    weights: list[nn.Parameter]
+    values: list[Tensor]
+    step: int
+
+
+class FrozenNormUpdates(Check):
+    """A frozen norm layer's running statistics move.
+
+    A layer is frozen if nothing trains it: through `requires_grad_(False)`, `torch.no_grad()`, or
+    by being left out of the optimizer. One without weights goes by the layers beside it.
+
+    Why it matters:
+        Freezing the weights doesn't freeze the statistics. The pretrained features drift, and
+        differ between training and evaluation.
+
+    Failing:
+        model = Base()
+        backbone = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).requires_grad_(False)
+        model.net = nn.Sequential(backbone, nn.Linear(4, 3))
+        fit(model)
+
+    Fixed:
+        model = Base()
+        backbone = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).requires_grad_(False)
+        model.net = nn.Sequential(backbone.eval(), nn.Linear(4, 3))
+        fit(model)
+
+    Stays quiet on:
+        Frozen layers in eval mode or without running statistics, norm layers left trainable in a
+        frozen backbone, and networks that take turns, as in a GAN. A momentum encoder gets a hint.
+
+    Known false alarms and misses:
+        It warns of statistics that are meant to adapt to a new domain, and of a target network
+        that is refreshed less than once an epoch and once in 200 batches. It misses layers that
+        are frozen for less than that.
+    """
+
+    rule = "frozen-norm-updates"
+    needs_whole_model = True
+    every_step = frozenset({"on_train_batch_start"})
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._means: dict[nn.Module, Tensor] = {}
+        self._trained: set[int] = set()
+        self._updated: set[int] = set()
+        self._ever_trained: set[int] = set()
+        self._suspects: dict[nn.Module, _Suspect] = {}
+        self._batches_waited = 0
+
+    @override
+    def on_train_epoch_start(self) -> None:
+        self._batches_waited = _PATIENCE
+
+    @override
+    def on_train_batch_start(self, batch: Any) -> None:
+        self._batches_waited += 1
+        if self._suspects and self._batches_waited > _PATIENCE:
+            self._judge()
+        if self.run.is_probed:
+            self._means = {
+                layer: mean.clone()
+                for layer in self.run.module.modules()
+                if layer.training
+                and keeps_running_statistics(layer)
+                and is_readable(mean := _running_mean(layer))
+            }
+
+    @override
+    def on_before_update(self, optimizer: Optimizer) -> None:
+        if self._means:
+            self._trained |= trained_by(optimizer)
+            self._updated |= _held_by([optimizer])
+
+    @override
+    def on_train_batch_end(self, outputs: Any, batch: Any) -> None:
+        means, trained, updated = self._means, self._trained, self._updated
+        self._means, self._trained, self._updated = {}, set(), set()
+        if not updated:
+            return
+        self._ever_trained |= trained
+        untrained = [
+            layer
+            for layer in means
+            if layer not in self._suspects and trained.isdisjoint(map(id, layer.parameters()))
+        ]
+        if not untrained:
+            return
+        parents = parents_in(self.run.module)
+        # Weights whose optimizer didn't step may only be waiting for their turn.
+        active = trained | (_held_by(self.run.trainer.optimizers) - updated)
+        for layer in untrained:
+            around = _weights_around(layer, parents)
+            weights = list(layer.parameters()) if has_weights(layer) else around
+            if not weights or not active.isdisjoint(map(id, weights)):
+                continue
+            # Trainable in a frozen block, as BackboneFinetuning leaves it, it is meant to adapt.
+            is_left_trainable = any(weight.grad is not None for weight in weights) and (
+                any(weight.requires_grad for weight in weights)
+                and not all(w.requires_grad and id(w) not in trained for w in around[:1])
+            )
+            has_moved = not torch.equal(means[layer], _running_mean(layer))
+            if has_moved and not is_left_trainable:
+                if not self._suspects:
+                    self._batches_waited = 0
+                self._suspects[layer] = _Suspect(weights, _samples(weights), self.run.step)
+
+    @override
+    def on_end(self) -> None:
+        # In a very short run, a momentum encoder has had no time to move.
+        self._suspects = {k: s for k, s in self._suspects.items() if self.run.step - s.step >= 2}
+        self._judge()
+
+    def _judge(self) -> None:
+        suspects, self._suspects = self._suspects, {}
+        frozen: dict[str, nn.Module] = {}
+        following: dict[str, nn.Module] = {}
+        for layer, suspect in suspects.items():
+            path = self.run.path(layer)
+            if path is None or self.is_ignored(path):
+                continue
+            now = (sample.cpu() for sample in _samples(suspect.weights))
+            if all(torch.equal(a.cpu(), b) for a, b in zip(suspect.values, now, strict=True)):
+                frozen[path] = layer
+            elif self._ever_trained.isdisjoint(map(id, suspect.weights)):
+                following[path] = layer
+        if frozen:
+            step = suspects[next(iter(frozen.values()))].step
+            self.report(
+                next(iter(frozen)),
+                f"The running statistics of {subject(frozen)} moved at step {step}, although the "
+                "weights are frozen.\nThe frozen features drift, and differ in evaluation.",
+                "call eval() on the frozen part, and again after each call of train().",
+                modules=frozen,
+                step=step,
+            )
+            self.retire()
+        elif following:
+            self.report(
+                next(iter(following)),
+                f"The running statistics of {subject(following)} move while no optimizer trains "
+                "the weights, which change by other means, as in a momentum encoder.",
+                "nothing if that is meant; otherwise call eval() on that part.",
+                modules=following,
+                severity="hint",
+            )
+
+
+def _running_mean(layer: Any) -> Tensor:
+    return layer.running_mean
+
+
+def _weights_around(layer: nn.Module, parents: dict[nn.Module, nn.Module]) -> list[nn.Parameter]:
+    """Outside a Sequential, the order of the layers says nothing about which one feeds which."""
+    block = parents.get(layer, layer)
+    parts = neighbours(layer, parents)
+    if not isinstance(block, nn.Sequential) and not has_weights(layer) and has_weights(block):
+        parts = [block]
+    return [weight for part in parts for weight in part.parameters()]
+
+
+def _held_by(optimizers: list[Optimizer]) -> set[int]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return {id(parameter) for group in groups for parameter in group["params"]}
+
+
+def _samples(weights: list[nn.Parameter]) -> list[Tensor]:
+    return [w.detach().flatten()[:_SAMPLE_SIZE].clone() for w in weights if is_readable(w)]

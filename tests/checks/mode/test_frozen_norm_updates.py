@@ -1,0 +1,121 @@
+"""The rule frozen-norm-updates: each fault beside its sound twin, and what must stay quiet."""
+
+import copy
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import BackboneFinetuning
+from torch import nn
+from torch.nn import functional as F
+
+from tests.callbacks.jobs import at
+from tests.checks.jobs import Job, assert_named, assert_sound
+from tests.checks.mode.pieces import Gan, around, with_callbacks
+
+RULE = "frozen-norm-updates"
+pytestmark = pytest.mark.filterwarnings("ignore:Found .* in eval mode")
+
+
+class Probe(Job):
+    def __init__(self, **norm_options):
+        super().__init__(nn.Linear(8, 3))
+        self.backbone = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8, **norm_options))
+
+    def forward(self, inputs):
+        return self.net(self.backbone(inputs))
+
+
+def frozen(training=True, **norm_options):
+    job = Probe(**norm_options)
+    job.backbone.requires_grad_(False).train(training)
+    return job
+
+
+@pytest.mark.parametrize("affine", [True, False])
+def test_a_backbone_frozen_by_its_weights_only(affine):
+    assert_named(RULE, lambda: frozen(affine=affine), where="backbone.1", max_epochs=1)
+    assert_sound(lambda: frozen(training=False, affine=affine))
+
+
+def test_a_backbone_frozen_by_no_grad():
+    class Detaches(Probe):
+        def forward(self, inputs):
+            with torch.no_grad():
+                features = self.backbone(inputs)
+            return self.net(features)
+
+    assert_named(RULE, Detaches, where="backbone.1")
+
+
+def test_a_backbone_left_out_of_the_optimizer():
+    class LeavesOut(Probe):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.net.parameters(), lr=0.05)
+
+    assert_named(RULE, LeavesOut, where="backbone.1")
+
+
+def test_a_call_of_train_that_wakes_the_backbone():
+    def build(part):
+        wake = at("on_train_epoch_end", lambda module: module.get_submodule(part).train())
+        return lambda: with_callbacks(frozen(training=False), wake)
+
+    assert assert_named(RULE, build("")).step >= 8
+    assert_sound(build("net"))
+
+
+@pytest.mark.parametrize("epoch", [0, 2])
+def test_a_backbone_that_is_frozen_for_one_epoch(epoch):
+    def build(switches_mode):
+        def freeze(module):
+            learns = module.current_epoch != epoch
+            module.backbone.requires_grad_(learns).train(learns or not switches_mode)
+
+        return lambda: with_callbacks(Probe(), at("on_train_epoch_start", freeze))
+
+    assert_named(RULE, build(switches_mode=False))
+    assert_sound(build(switches_mode=True))
+
+
+class Momentum(Job):
+    def __init__(self, every=1):
+        super().__init__(around(nn.BatchNorm1d(8), nn.BatchNorm1d(8, affine=False)))
+        self.target, self.every = copy.deepcopy(self.net).requires_grad_(False), every
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) + F.mse_loss(self(batch[0]), self.target(batch[0]))
+
+    @torch.no_grad()
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if (batch_idx + 1) % self.every == 0:
+            for old, new in zip(self.target.parameters(), self.net.parameters(), strict=True):
+                old.lerp_(new, 0.001)
+
+
+@pytest.mark.parametrize("every", [1, 8])
+def test_a_momentum_encoder_is_a_hint(every):
+    assert RULE in {finding.rule for finding in assert_sound(lambda: Momentum(every))}
+
+
+def finetunes(train_bn):
+    class Finetunes(Probe):
+        def configure_optimizers(self):
+            return torch.optim.SGD([p for p in self.parameters() if p.requires_grad], lr=0.05)
+
+    return with_callbacks(Finetunes(), BackboneFinetuning(9, train_bn=train_bn))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: frozen(track_running_stats=False),
+        lambda: finetunes(train_bn=True),
+        lambda: finetunes(train_bn=False),
+        lambda: Job(around(torch.jit.script(nn.BatchNorm1d(8)))),
+        Gan,
+        lambda: Gan(critic_steps=5),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_layers_that_learn_or_keep_no_statistics_stay_quiet(build):
+    assert RULE not in {finding.rule for finding in assert_sound(build)}
