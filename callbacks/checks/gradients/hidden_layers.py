@@ -1,0 +1,58 @@
+"""Finds layers that a model holds in plain containers and objects, where torch doesn't look."""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
+_LIBRARIES = ("torch.", "lightning.", "pytorch_lightning.", "torchmetrics.", "lit_guide.")
+_LEAVES = (str, int, float, Tensor, type, ModuleType, type(None))
+_DEEPEST = 4
+_MOST_ITEMS = 256
+_MOST_VALUES_PER_ATTRIBUTE = 1000
+
+
+def hidden_layers(root: nn.Module) -> dict[nn.Module, str]:
+    """Each unregistered module that can be reached, with a path such as "encoder.blocks[0]"."""
+    found: dict[nn.Module, str] = {}
+    owners = deque(root.named_modules())
+    known = {module for _, module in owners}
+    while owners:
+        path, owner = owners.popleft()
+        for name in sorted(vars(owner).keys() - _MODULE_FIELDS):
+            value = vars(owner)[name]
+            if isinstance(value, _LEAVES):
+                continue
+            values = _within(f"{path}.{name}".lstrip(".").replace("_orig_mod.", ""), value, 0)
+            for place, held in islice(values, _MOST_VALUES_PER_ATTRIBUTE):
+                if isinstance(held, nn.Module) and held not in known:
+                    parts = [(p, m) for p, m in held.named_modules(prefix=place) if m not in known]
+                    known.update(part for _, part in parts)
+                    found.update((part, part_path) for part_path, part in parts)
+                    owners.extend(parts)
+    return found
+
+
+def _within(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    yield path, value
+    if depth == _DEEPEST or isinstance(value, (nn.Module, *_LEAVES)):
+        return
+    if isinstance(value, dict):
+        items = ((f"{path}[{key!r}]", item) for key, item in dict.items(value))
+    elif isinstance(value, (list, tuple, set, deque)):
+        items = ((f"{path}[{index}]", item) for index, item in enumerate(value))
+    elif not _is_from_a_library(value):
+        items = ((f"{path}.{key}", item) for key, item in getattr(value, "__dict__", {}).items())
+    else:
+        return
+    for place, item in islice(items, _MOST_ITEMS):
+        yield from _within(place, item, depth + 1)
+
+
+def _is_from_a_library(value: Any) -> bool:
+    """Trainers, callbacks, optimizers and datasets lead to modules that aren't the model's."""
+    return any(str(base.__module__).startswith(_LIBRARIES) for base in type(value).__mro__)
