@@ -63,9 +63,7 @@ class Masking:
         plain = on_hidden_units and self.hides_single_features and self.draw.uses == 1
         rates = {rate for constant in self.draw.constants for rate in (constant, 1 - constant)}
         return plain or any(
-            math.isclose(factor * rate, 1, rel_tol=0.01)
-            for factor in self.factors
-            for rate in rates
+            abs(factor * rate - 1) < 0.01 for factor in self.factors for rate in rates
         )
 
 
