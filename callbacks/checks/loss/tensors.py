@@ -1,0 +1,80 @@
+"""Finding tensors in nested containers, and the user's line behind an operation."""
+
+import copy
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_DEEPEST = 5
+_LIBRARIES = ("torch.", "lightning.", "pytorch_lightning.", "lit_guide.callbacks.")
+
+
+def is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def storage_of(tensor: Tensor) -> int:
+    """The same for a tensor and its views. Zero for one that has no memory of its own."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):
+        return 0
+
+
+def named_tensors(value: Any, name: str = "", depth: int = 0) -> dict[str, Tensor]:
+    """Every tensor in a nest of sequences, mappings and dataclasses, by its path."""
+    if isinstance(value, Tensor):
+        return {name: value}
+    found: dict[str, Tensor] = {}
+    if depth < _DEEPEST:
+        for key, part in _parts(value).items():
+            found.update(named_tensors(part, f"{name}.{key}", depth + 1))
+    return found
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Tensor], depth: int = 0) -> Any:
+    """A copy of the nest with each tensor changed. Other objects are shared."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if depth >= _DEEPEST or not (parts := _parts(value)):
+        return value
+    parts = {key: map_tensors(part, change, depth + 1) for key, part in parts.items()}
+    if isinstance(value, list | tuple):
+        kind: Any = type(value)
+        return kind(*parts.values()) if hasattr(value, "_fields") else kind(parts.values())
+    if isinstance(value, Mapping) and not hasattr(value, "__setitem__"):
+        return parts
+    duplicate: Any = copy.copy(value)
+    for key, part in parts.items():
+        if isinstance(value, Mapping):
+            duplicate[key] = part
+        else:
+            object.__setattr__(duplicate, key, part)
+    return duplicate
+
+
+def _parts(value: Any) -> dict[Any, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, list | tuple):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=False))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return {}
+
+
+def calling_line() -> str:
+    """The innermost line on the stack outside torch, Lightning and the guard."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not f"{frame.f_globals.get('__name__', '')}.".startswith(_LIBRARIES):
+            code = frame.f_code
+            return f"{os.path.basename(code.co_filename)}:{frame.f_lineno}, in {code.co_name}"
+        frame = frame.f_back
+    return "an unknown line"

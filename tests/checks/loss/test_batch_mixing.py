@@ -1,0 +1,243 @@
+"""The rule batch-mixing, and the side passes behind it."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import default_collate
+
+from lit_guide.callbacks import Guard
+from tests.checks.jobs import assert_named, assert_sound, run_job
+from tests.checks.loss.scored import Scored
+from tests.helpers import mlp, run_python
+
+RULE = "batch-mixing"
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, inputs):
+        return self.function(inputs)
+
+
+def behind(function):
+    return lambda: Scored(net=nn.Sequential(mlp(outputs=6), Apply(function), nn.Linear(6, 3)))
+
+
+def recurrent(batch_first, length=6, prepare=lambda x: x, time=1, job=Scored, collate=None):
+    def build():
+        layers = [Apply(prepare), nn.GRU(4, 8, batch_first=batch_first)]
+        net = nn.Sequential(*layers, Apply(lambda out: out[0].select(time, -1)), nn.Linear(8, 3))
+        return job(net=net, shape=(length, 4), collate=collate)
+
+    return build
+
+
+def time_first(samples):
+    inputs, labels = default_collate(samples)
+    return inputs.transpose(0, 1).contiguous(), labels
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, dim: x.softmax(dim),
+        lambda x, dim: x - x.mean(dim, keepdim=True),
+        lambda x, dim: F.normalize(x, dim=dim),
+    ],
+    ids=["softmax", "mean", "norm"],
+)
+def test_the_wrong_dimension_is_named_at_its_layer(function):
+    assert assert_named(RULE, behind(lambda x: function(x, 0)), max_epochs=1).where == "net.1"
+    assert_sound(behind(lambda x: function(x, 1)), max_epochs=1)
+
+
+@pytest.mark.parametrize("length", [6, 8])
+def test_a_forgotten_batch_first_is_named(length):
+    assert "batch_first=True" in assert_named(RULE, recurrent(False, length), where="net.1").fix
+    assert_sound(recurrent(True, length), max_epochs=1)
+
+
+def test_attention_across_the_batch_is_named():
+    def build(batch_first):
+        layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=batch_first)
+        return Scored(net=nn.Sequential(layer, nn.Flatten(), nn.Linear(24, 3)), shape=(6, 4))
+
+    assert_named(RULE, lambda: build(False), where="net.0.self_attn", precision="bf16-mixed")
+    assert_sound(lambda: build(True), max_epochs=1)
+
+
+def test_a_view_in_place_of_a_permute_is_named():
+    assert_named(RULE, recurrent(False, prepare=lambda x: x.view(6, -1, 4), time=0), where="net.0")
+    assert_sound(recurrent(False, prepare=lambda x: x.transpose(0, 1), time=0), max_epochs=1)
+
+
+@pytest.mark.parametrize("length", [6, 8])
+def test_time_first_data_is_quiet(length):
+    class Transposing(Scored):
+        def loss(self, batch):
+            return super().loss((batch[0].transpose(0, 1), batch[1]))
+
+    assert_sound(recurrent(False, length, time=0, collate=time_first), max_epochs=1)
+    assert_sound(recurrent(False, length, time=0, job=Transposing), max_epochs=1)
+
+
+def test_time_first_data_in_a_batch_first_layer_is_named():
+    assert_named(RULE, recurrent(True, time=0, collate=time_first), where="net.1", max_epochs=1)
+
+
+def test_mixing_that_begins_late_in_a_forward_that_is_called_directly_is_named():
+    class Late(Scored):
+        def forward(self, inputs):
+            scores = self.net(inputs)
+            return scores - scores.mean(0) if self.current_epoch == 2 else scores
+
+        def loss(self, batch):
+            return F.cross_entropy(self.forward(batch[0]), batch[1])
+
+    assert assert_named(RULE, Late).step >= 16
+
+
+def test_a_forward_that_is_called_directly_is_repeated_on_its_original_argument():
+    class Direct(Scored):
+        def forward(self, inputs):
+            inputs = inputs.reshape(4, -1).T
+            return self.net(inputs)
+
+        def loss(self, batch):
+            return F.cross_entropy(self.forward(batch[0]), batch[1])
+
+    assert_named(RULE, Direct, where="Direct", max_epochs=1)
+
+
+def test_a_shared_input_as_long_as_the_batch_is_quiet():
+    class Prototypes(Scored):
+        def forward(self, inputs, prototypes):
+            return self.net(inputs + prototypes.mean(0))
+
+        def loss(self, batch):
+            return F.cross_entropy(self(batch[0], torch.arange(32.0).view(8, 4) / 32), batch[1])
+
+    assert_sound(Prototypes, max_epochs=1)
+
+
+def test_a_softmax_over_the_batch_in_the_step_is_named():
+    assert_named(RULE, lambda: Scored(lambda s, y: F.nll_loss(s.log_softmax(0), y)), max_epochs=1)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_layer_inside_a_compiled_network_is_named():
+    net = torch.compile(nn.Sequential(mlp(), nn.LogSoftmax(0)), backend="aot_eager")
+    assert_named(RULE, lambda: Scored(net=net), where="net.1", max_epochs=1, limit_val_batches=0)
+
+
+def test_a_graph_is_quiet():
+    class Neighbours(Scored):
+        def forward(self, nodes, adjacency):
+            return self.net(adjacency @ nodes)
+
+        def loss(self, batch):
+            return F.cross_entropy(self(batch[0], torch.eye(8).roll(1, 0) + 0.1), batch[1])
+
+    assert_sound(Neighbours, max_epochs=1)
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [lambda table: table, lambda table: table.log_softmax(1), lambda table: table.logsumexp(1)],
+    ids=["similarities", "log-probabilities", "losses"],
+)
+def test_contrastive_outputs_are_quiet(finish):
+    def build():
+        net = nn.Sequential(mlp(), Apply(lambda z: finish(z @ z.T)))
+        return Scored(lambda output, _: output.square().mean(), net)
+
+    assert_sound(build, max_epochs=1)
+
+
+def test_noise_is_not_mixing():
+    assert_sound(behind(lambda x: x + torch.randn_like(x)), max_epochs=1)
+    assert_sound(behind(lambda x: torch.distributions.Gamma(x.exp(), 1).rsample()), max_epochs=1)
+
+
+def test_batch_statistics_that_were_asked_for_get_a_hint():
+    def build():
+        return Scored(net=nn.Sequential(nn.BatchNorm1d(4, track_running_stats=False), mlp()))
+
+    assert RULE in [hint.rule for hint in assert_sound(build, max_epochs=1)]
+
+
+def test_a_side_pass_leaves_no_trace():
+    class Busy(Scored):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(()))
+            self.calls, self.history, self.generator = 0, {"sizes": []}, torch.Generator()
+            self.net[0].eval()
+
+        def forward(self, inputs):
+            self.calls += 1
+            self.total += 1
+            self.history["sizes"].append(len(inputs))
+            self.net[0].weight.data.mul_(0.99)
+            self.log("calls", 1.0, reduce_fx="sum", on_epoch=True, on_step=False)
+            return self.net(inputs + torch.rand((), generator=self.generator))
+
+    def outcome(*guards):
+        hooked = []
+
+        def build():
+            job = Busy()
+            job.net.register_forward_hook(lambda *_: hooked.append(1))
+            return job
+
+        job, draws = run_job(build, *guards)
+        state = {name: value.tolist() for name, value in job.state_dict().items()}
+        modes = [part.training for part in job.modules()]
+        return state, modes, job.calls, job.history, hooked, draws, job.trainer.callback_metrics
+
+    guard = Guard(select=[RULE])
+    assert outcome(guard) == outcome()
+    assert not guard.failed_checks
+
+
+def test_a_side_pass_that_runs_out_of_memory_is_skipped():
+    def fragile(inputs):
+        if len(inputs) != 8 or not torch.is_grad_enabled():
+            raise torch.OutOfMemoryError
+        return inputs
+
+    assert_sound(behind(fragile), max_epochs=1, limit_val_batches=0)
+
+
+TWO_RANKS = """
+import torch
+from lit_guide.callbacks import Guard
+from tests.checks.jobs import run_job
+from tests.checks.loss.test_batch_mixing import behind
+
+def talks(inputs):
+    torch.distributed.all_reduce(torch.ones(1))
+    return inputs - inputs.mean(0)
+
+for function in (talks, lambda inputs: inputs.softmax(0)):
+    print("== job", flush=True)
+    guard = Guard(select=["batch-mixing"])
+    run_job(behind(function), guard, devices=2, strategy="ddp_fork", max_epochs=1)
+"""
+
+
+@pytest.mark.slow
+def test_under_ddp_mixing_is_named_and_a_forward_that_talks_to_other_ranks_is_left_alone():
+    Path("ranks.py").write_text(TWO_RANKS)
+    done = run_python("ranks.py")
+    assert done.returncode == 0, done.stderr
+    _, talking, mixing = done.stdout.split("== job")
+    assert "[batch-mixing]" not in talking
+    assert "failed with" not in done.stderr
+    assert "warning[batch-mixing] net.1" in mixing

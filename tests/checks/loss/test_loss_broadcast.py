@@ -1,0 +1,82 @@
+"""The rule loss-broadcast."""
+
+import pytest
+import torch
+from torch.distributions import Bernoulli, Normal
+from torch.nn import functional as F
+
+from tests.checks.jobs import assert_named, assert_sound
+from tests.checks.loss.scored import Scored
+from tests.helpers import mlp
+
+RULE = "loss-broadcast"
+pytestmark = pytest.mark.filterwarnings("ignore:Using a target size")
+
+
+def pinball(prediction, target):
+    error = target - prediction
+    return torch.max(0.9 * error, -0.1 * error).mean()
+
+
+def cross_entropy(prediction, target):
+    chance, target = prediction.sigmoid(), target / 2
+    return -(target * chance.log() + (1 - target) * (1 - chance).log()).mean()
+
+
+FORMULAS = {
+    "mse_loss": F.mse_loss,
+    "unreduced": lambda p, y: F.smooth_l1_loss(p, y, reduction="none").sum() / 64,
+    "squares": lambda p, y: ((p - y) ** 2).mean(),
+    "likelihood": lambda p, y: -Normal(p, 1.0).log_prob(y).mean(),
+    "coin": lambda p, y: -Bernoulli(logits=p).log_prob(y.clamp(max=1)).mean(),
+    "pinball": pinball,
+    "cross entropy": cross_entropy,
+}
+PAIRWISE = {
+    "only logged": lambda p, y: (p - y).abs().min(1)[0].mean() + 0 * (p - y).mean().item(),
+    "ranking": lambda p, y: F.relu(1 - (y[:, None] - y).sign() * (p - p.T)).mean(),
+    "nearest": lambda p, y: (p - y).abs().min(1).values.mean(),
+    "kernel": lambda p, y: -(-((p - y) ** 2)).exp().mean(),
+    "energy distance": lambda p, y: 2 * (p - y).abs().mean() - (p - p.T).abs().mean(),
+    "contrastive": lambda p, y: F.cross_entropy(-(p - y).abs(), torch.arange(8)),
+    "off the diagonal": lambda p, y: (F.relu(1 - (p - y).abs()) * (1 - torch.eye(8))).mean(),
+    "spelled out": lambda p, y: (p - y[None]).abs().mean(),
+    "quantiles": lambda p, y: pinball(p.expand(8, 3), y[:, None]),
+}
+
+
+def regression(formula, job=Scored):
+    return lambda: job(lambda p, y: formula(p, y.float()), mlp(outputs=1))
+
+
+@pytest.mark.parametrize("case", FORMULAS)
+def test_a_column_against_a_vector_is_named_and_matching_shapes_are_not(case):
+    formula = FORMULAS[case]
+    assert_named(RULE, regression(formula), where="(8, 8)", max_epochs=1)
+    assert_sound(regression(lambda p, y: formula(p[:, 0], y)), max_epochs=1)
+
+
+@pytest.mark.parametrize("case", PAIRWISE)
+def test_pairwise_terms_are_quiet(case):
+    assert_sound(regression(PAIRWISE[case]), max_epochs=1)
+
+
+def test_a_target_that_was_broadcast_earlier_is_named():
+    assert_named(RULE, regression(lambda p, y: F.mse_loss(p, y + 0.9 * p.detach())), max_epochs=1)
+
+
+def test_a_broadcast_that_begins_late_is_named():
+    class Late(Scored):
+        def forward(self, inputs):
+            return self.net(inputs) if self.current_epoch == 2 else self.net(inputs)[:, 0]
+
+    assert assert_named(RULE, regression(FORMULAS["squares"], Late)).step >= 16
+
+
+def test_a_broadcast_in_validation_alone_is_named():
+    class Validated(Scored):
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", (self(batch[0]) - batch[1]).abs().mean())
+
+    job = regression(lambda p, y: F.mse_loss(p[:, 0], y), Validated)
+    assert_named(RULE, job, where="validation_step", max_epochs=1)
