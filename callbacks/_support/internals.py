@@ -45,6 +45,37 @@ def logged_metric_object(trainer: Trainer, name: str) -> Metric | None:
     return None
 
 
+def latest_scores(trainer: Trainer) -> Mapping[str, Any]:
+    """`callback_metrics` as it stands. That property computes metrics and syncs them."""
+    return trainer._logger_connector._callback_metrics
+
+
+def names_in_running_loop(trainer: Trainer) -> set[str]:
+    """The names that the running loop has passed to `self.log`, without any suffix."""
+    return {result.meta.name for result in (trainer._results or {}).values()}
+
+
+def is_scoring_one_batch(metric: Metric) -> bool:
+    """Whether `forward` has put the metric's state aside, to work out the value of its batch."""
+    return metric._enable_grad
+
+
+def keeps_only_extremes(metric: Metric) -> bool:
+    """Whether each of the metric's states is a maximum or a minimum."""
+    names = {getattr(reduce, "__name__", "") for reduce in metric._reductions.values()}
+    return bool(names) and names <= {"dim_zero_max", "dim_zero_min"}
+
+
+def last_saved_step(callback: Any) -> int:
+    """The `global_step` at which a ModelCheckpoint last wrote a file, or 0."""
+    return callback._last_global_step_saved
+
+
+def averages_weights_periodically(strategy: Any) -> bool:
+    """Whether DDP was set up for local SGD, under which ranks drift apart between averages."""
+    return getattr(strategy, "_model_averaging_period", None) is not None
+
+
 def add_loader_scores(trainer: Trainer, loader: int, scores: Mapping[str, Any]) -> None:
     """Adds scores to one loader's results, which `self.log` can't do at an epoch's end."""
     results = trainer._evaluation_loop._logged_outputs

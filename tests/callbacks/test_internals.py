@@ -7,7 +7,7 @@ import lightning.pytorch as pl
 import pytest
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins import MixedPrecision, Precision
-from torchmetrics import MeanMetric
+from torchmetrics import MaxMetric, MeanMetric
 
 from lit_guide.callbacks._support import internals
 from tests.callbacks.jobs import Plain, at, fit, loader
@@ -73,6 +73,64 @@ def test_logged_metric_object():
     found, number, absent = seen_at("on_validation_end", read, module)[-1]
     assert found is module.mean
     assert (number, absent) == (None, None)
+
+
+def test_latest_scores():
+    class Job(Plain):
+        def training_step(self, batch, batch_idx):
+            self.log("mean", 1.0, on_step=False, on_epoch=True)
+            return super().training_step(batch, batch_idx)
+
+    def has_mean(module):
+        return "mean" in internals.latest_scores(module.trainer)
+
+    assert seen_at("on_train_epoch_end", has_mean, Job()) == [False]
+    assert seen_at("on_train_end", has_mean, Job()) == [True]
+
+
+def test_names_in_running_loop():
+    class Job(Plain):
+        def training_step(self, batch, batch_idx):
+            self.log("trained", 1.0)
+            return super().training_step(batch, batch_idx)
+
+        def validation_step(self, batch, batch_idx):
+            self.log("validated", 1.0, on_step=True, on_epoch=True)
+
+    seen = seen_at("on_validation_end", lambda m: internals.names_in_running_loop(m.trainer), Job())
+    assert seen[-1] == {"validated"}
+
+
+def test_is_scoring_one_batch():
+    seen = []
+
+    class Spy(MeanMetric):
+        def compute(self):
+            seen.append(internals.is_scoring_one_batch(self))
+            return super().compute()
+
+    metric = Spy()
+    metric(1.0)
+    metric.compute()
+    assert seen == [True, False]
+
+
+def test_keeps_only_extremes():
+    assert internals.keeps_only_extremes(MaxMetric())
+    assert not internals.keeps_only_extremes(MeanMetric())
+
+
+def test_last_saved_step():
+    callback = pl.callbacks.ModelCheckpoint(every_n_train_steps=3)
+    assert internals.last_saved_step(callback) == 0
+    quiet_trainer(callbacks=[callback], enable_checkpointing=True).fit(Plain(), loader())
+    assert internals.last_saved_step(callback) % 3 == 0 < internals.last_saved_step(callback)
+
+
+def test_averages_weights_periodically():
+    kind = pl.strategies.DDPStrategy
+    assert internals.averages_weights_periodically(kind(model_averaging_period=4))
+    assert not internals.averages_weights_periodically(kind())
 
 
 def test_add_loader_scores():
@@ -160,3 +218,18 @@ def test_subcommand_parser(monkeypatch):
     assert "--return_predictions" not in internals.subcommand_parser(cli, "fit").format_usage()
     bare = Command(Job, args=[], run=False, **options)
     assert internals.subcommand_parser(bare, None) is bare.parser
+
+
+def test_is_logged_by_a_step():
+    class Job(Plain):
+        def validation_step(self, batch, batch_idx):
+            self.log("by_step", 1.0)
+
+        def on_validation_epoch_end(self):
+            self.log("by_hook", 1.0)
+
+    def read(module):
+        names = ("by_step", "by_hook", "absent")
+        return [internals.is_logged_by_a_step(module.trainer, name) for name in names]
+
+    assert seen_at("on_validation_end", read, Job())[-1] == [True, False, False]

@@ -1,0 +1,190 @@
+"""The rule metric-carryover."""
+
+from typing import Any
+
+from torchmetrics import Metric, SumMetric
+from torchmetrics.aggregation import BaseAggregator
+from typing_extensions import override
+
+from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._support import internals
+from lit_guide.callbacks.checks.results.holdings import is_meant_to_last
+from lit_guide.callbacks.checks.results.metric_reads import Followed, MetricReads
+from lit_guide.callbacks.checks.results.running_totals import RunningTotals
+
+_WHY = "The score mixes batches that don't belong together, so it is wrong for each of them."
+_RESET = "call reset() after compute(), or log the metric object and let Lightning reset it."
+
+
+class MetricCarryover(Check):
+    """A metric's state spilled over between epochs, stages or loaders.
+
+    Why it matters:
+        The score becomes an average over old weights or other data. It lags behind the model,
+        looks smooth and plausible, and steers checkpoints and early stopping.
+
+    Failing:
+        class Model(Base):
+            def __init__(self):
+                super().__init__()
+                self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+
+            def validation_step(self, batch):
+                self.accuracy.update(self(batch[0]), batch[1])
+
+            def on_validation_epoch_end(self):
+                self.log("val_accuracy", self.accuracy.compute())
+
+        fit(Model())
+
+    Fixed:
+        class Model(Base):
+            def __init__(self):
+                super().__init__()
+                self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+
+            def validation_step(self, batch):
+                self.accuracy.update(self(batch[0]), batch[1])
+                self.log("val_accuracy", self.accuracy)
+
+        fit(Model())
+
+    Stays quiet on:
+        Best-so-far trackers, counters, histories, running windows, and metrics that are only
+        called for each batch's value. One score over several loaders, computed once after the
+        last of them, is a hint.
+
+    Known false alarms and misses:
+        It warns of an average over the whole run, unless its name says so with "lifetime",
+        "cumulative" or "history". A hand-written total is found only when a logged score is its
+        quotient, and a list when a score is its mean or the epoch's closing hook reads all of it;
+        neither is followed from one loader to the next. It misses metrics in global variables,
+        and those that are updated in compiled code.
+    """
+
+    rule = "metric-carryover"
+    commands = ("fit", "validate", "test")
+    every_step = frozenset({"on_train_batch_start"})
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._reads = self.observer(MetricReads)
+        self._reads.readers.append(lambda followed: run.call(self, self._judge, followed))
+        initial: dict[str, float] = {}
+        self._training, self._evaluation = RunningTotals(run, initial), RunningTotals(run, initial)
+        # Metrics that spanned two training epochs, with their resets and updates at that time.
+        self._suspects: dict[Followed, tuple[int, int]] = {}
+
+    @override
+    def on_train_epoch_start(self) -> None:
+        self._report_totals(self._training, "training")
+
+    @override
+    def on_train_batch_start(self, batch: Any) -> None:
+        self._training.before_batch()
+
+    @override
+    def on_eval_start(self) -> None:
+        # What validation adds to a total must not pass for the work of a training batch.
+        self._training.after_first_batch()
+
+    @override
+    def on_eval_batch_start(self, batch: Any, batch_idx: int, loader: int) -> None:
+        self._evaluation.before_batch()
+
+    @override
+    def on_eval_epoch_end(self) -> None:
+        self._evaluation.after_batches()
+
+    @override
+    def on_eval_end(self) -> None:
+        self._report_totals(self._evaluation, self.run.activity)
+
+    @override
+    def on_train_epoch_end(self) -> None:
+        self._training.after_batches()
+
+    @override
+    def on_end(self) -> None:
+        self._report_totals(self._training, "training")
+        for followed, (resets, _) in self._suspects.items():
+            followed.settle(self._reads.phase)
+            if followed.resets == resets and not followed.is_windowed:
+                self._report_metric(followed, "earlier training epochs", _RESET)
+
+    def _judge(self, followed: Followed) -> None:
+        if len(followed.sources) < 2 or self not in self.run.checks or _spans_by_design(followed):
+            return
+        *earlier, latest = followed.sources
+        if all(phase.activity == "training" for phase in followed.sources):
+            self._judge_training(followed)
+        elif any(phase.activity == "the sanity check" != latest.activity for phase in earlier):
+            self._report_metric(followed, "the sanity check", _RESET)
+        elif any(p.activity == latest.activity and p.number != latest.number for p in earlier):
+            self._report_metric(followed, "earlier epochs", _RESET)
+        elif other := next((p for p in earlier if p.activity != latest.activity), None):
+            # FID and its kin take their real images from wherever they can get them.
+            if not hasattr(followed.metric, "reset_real_features"):
+                fix = "give each stage a metric of its own, and reset it after compute()."
+                self._report_metric(followed, other.activity, fix)
+        else:
+            fix = "keep one metric for each loader, in an nn.ModuleList."
+            self._report_metric(followed, "another loader", fix, is_hint=self._reads.is_pooling)
+
+    def _judge_training(self, followed: Followed) -> None:
+        """A window of steps may straddle two epochs. It shows itself by the reset that follows."""
+        if followed.is_windowed or isinstance(followed.metric, SumMetric):
+            return
+        resets, updates = self._suspects.get(followed, (-1, 0))
+        if resets != followed.resets:
+            self._suspects[followed] = (followed.resets, followed.updates)
+        elif followed.updates > updates and (len(followed.sources) > 2 or followed.resets):
+            self._report_metric(followed, "earlier training epochs", _RESET)
+
+    def _report_metric(
+        self, followed: Followed, origin: str, fix: str, is_hint: bool = False
+    ) -> None:
+        self.report(
+            followed.path,
+            f"{followed.path} ({type(followed.metric).__name__}) still held batches from {origin} "
+            f"when it was computed for {followed.sources[-1].activity}, at step {self.run.step}.\n"
+            f"{_WHY}",
+            fix,
+            modules=[followed.path.partition("[")[0]],
+            severity="hint" if is_hint else None,
+        )
+
+    def _report_totals(self, totals: RunningTotals, activity: str) -> None:
+        if paths := [path for path in totals.culprits(activity) if not self.is_ignored(path)]:
+            self.report(
+                paths[0],
+                f"{', '.join(paths[:3])} still held earlier batches when {activity} began, and "
+                f"went into a logged score at step {self.run.step}.\n{_WHY}",
+                "clear it after each epoch's score, and keep one for each stage.",
+                modules=[path.partition("[")[0] for path in paths],
+            )
+
+
+def _spans_by_design(followed: Followed) -> bool:
+    metric = followed.metric
+    is_general = isinstance(metric, BaseAggregator) or not _is_from_torchmetrics(type(metric))
+    # One value for each epoch makes a record of the epochs.
+    is_record = is_general and followed.updates <= followed.sources[-1].number + 1
+    return (
+        is_record
+        or is_meant_to_last(followed.path)
+        or internals.keeps_only_extremes(metric)
+        or _hides_its_resets(metric)
+    )
+
+
+def _is_from_torchmetrics(value: Any) -> bool:
+    return value.__module__.startswith("torchmetrics.")
+
+
+def _hides_its_resets(metric: Metric) -> bool:
+    """A `reset` that doesn't call the inherited one leaves the count of updates standing."""
+    reset = type(metric).reset
+    names = getattr(getattr(reset, "__code__", None), "co_names", ())
+    return not _is_from_torchmetrics(reset) and "super" not in names

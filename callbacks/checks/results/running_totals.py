@@ -1,0 +1,174 @@
+"""Hand-written totals and lists that start an epoch uncleared, and end up in a logged score."""
+
+import dis
+import inspect
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._support import internals
+from lit_guide.callbacks.checks.results.holdings import holdings, is_meant_to_last, owners
+from lit_guide.callbacks.checks.results.monitors import as_number
+
+_CLOSING_HOOKS = {"training": "on_train_epoch_end", "testing": "on_test_epoch_end"}
+_NUMBERS = (int, float, np.number, Tensor)
+_CLOCKS = re.compile(r"time|elapsed|seconds|duration")
+
+
+@dataclass(frozen=True)
+class Growth:
+    """A total, or a list's length: before a phase, after its first batch, and at its end."""
+
+    start: float
+    first: float
+    end: float
+    is_carried: bool
+
+
+class RunningTotals:
+    """Watches one kind of phase at a time: training epochs, or evaluations.
+
+    Counters and histories also grow for ever, so growth alone proves nothing. A total counts once
+    a logged score turns out to be its quotient, and a list once a score is made from all of it.
+    """
+
+    def __init__(self, run: Run, initial: dict[str, float]) -> None:
+        self._run = run
+        # A value from before the first batch, such as an epsilon, is no leftover.
+        self._initial = initial
+        self._start: dict[str, float] = {}
+        self._first: dict[str, float] = {}
+        self._grown: dict[str, Growth] = {}
+        self._means: dict[str, float | None] = {}
+        self._batches = 0
+
+    def before_batch(self) -> None:
+        if not self._batches:
+            self._start = self._sizes()[0]
+            if not self._initial:
+                self._initial.update(self._start)
+        self.after_first_batch()
+        self._batches += 1
+
+    def after_first_batch(self) -> None:
+        """Shows a total that the first batch itself clears. At other times, this does nothing."""
+        if self._batches == 1 and not self._first and self._is_any_left():
+            self._first = self._sizes()[0]
+
+    def after_batches(self) -> None:
+        """Takes stock before the user's hook reads and clears anything."""
+        self._grown, self._means = {}, {}
+        if not self._is_any_left():
+            return
+        self.after_first_batch()
+        sizes, lists = self._sizes()
+        for path, end in sizes.items():
+            start = self._start.get(path, 0)
+            first = self._first.get(path, 0)
+            if end > min(start, first):
+                is_left = 0 < start != self._initial.get(path)
+                self._grown[path] = Growth(start, first, end, is_left and start < first <= end)
+                if path in lists and self._grown[path].is_carried:
+                    self._means[path] = _mean(lists[path])
+
+    def culprits(self, activity: str) -> list[str]:
+        """Ends the phase, once its scores are logged. Returns the paths that spoiled one."""
+        carried = [path for path, growth in self._grown.items() if growth.is_carried]
+        logged = internals.latest_scores(self._run.trainer).values() if carried else ()
+        # Whole numbers agree by chance too easily.
+        scores = [score for score in map(as_number, logged) if score is not None and score % 1]
+        found = [path for path in carried if self._spoils_a_score(path, scores, activity)]
+        self._grown, self._first, self._start, self._batches = {}, {}, {}, 0
+        return found
+
+    def _is_any_left(self) -> bool:
+        return any(0 < size != self._initial.get(path) for path, size in self._start.items())
+
+    def _sizes(self) -> tuple[dict[str, float], dict[str, list[Any]]]:
+        sizes: dict[str, float] = {}
+        lists: dict[str, list[Any]] = {}
+        for path, value in holdings(self._run):
+            if type(value) is list:
+                sizes[path], lists[path] = len(value), value
+            elif isinstance(value, _NUMBERS) and (number := as_number(value)) is not None:
+                sizes[path] = number
+        return sizes, lists
+
+    def _spoils_a_score(self, path: str, scores: list[float], activity: str) -> bool:
+        if is_meant_to_last(path):
+            return False
+        if path not in self._means:
+            return any(_is_among(quotient, scores) for quotient in self._quotients(path))
+        mean = self._means[path]
+        if mean is not None and _is_among(mean, scores):
+            return True
+        # Training losses are often kept for a plot, so for them only the mean is evidence.
+        return (mean is None or activity != "training") and self._is_read_whole(path, activity)
+
+    def _quotients(self, path: str) -> Iterator[float]:
+        """What a score would be if it were made from this total, where that would be wrong."""
+        total = self._grown[path]
+        added = total.end - total.start
+        is_counter = self._batches > 1 and added == (total.first - total.start) * self._batches
+        if is_counter or _CLOCKS.search(path):
+            return
+        divisors = [(float(self._batches), float(self._batches))] + [
+            (other.end, other.end - other.start if other.is_carried else other.end)
+            for name, other in self._grown.items()
+            if name != path and other.end > 0 and not _CLOCKS.search(name)
+        ]
+        for divisor, own_part in divisors:
+            if not math.isclose(total.end / divisor, added / own_part, rel_tol=1e-4):
+                yield total.end / divisor
+
+    def _is_read_whole(self, path: str, activity: str) -> bool:
+        hook = _CLOSING_HOOKS.get(activity, "on_validation_epoch_end")
+        prefix, owner = max(
+            (pair for pair in owners(self._run) if path.startswith(pair[0])),
+            key=lambda pair: len(pair[0]),
+        )
+        attribute = re.split(r"[.\[]", path.removeprefix(prefix))[0]
+        steps = list(_instructions(type(owner), getattr(type(owner), hook), depth=2))
+        logs = any(step.argval in ("log", "log_dict") for step in steps)
+        return logs and any(
+            step.opname == "LOAD_ATTR" and step.argval == attribute and _takes_all(steps, index)
+            for index, step in enumerate(steps)
+        )
+
+
+def _mean(items: list[Any]) -> float | None:
+    # Reading a long list from a device would take as long as an epoch's logging.
+    if len(items) > 10_000 or as_number(items[0]) is None:
+        return None
+    return sum(as_number(item) or 0.0 for item in items) / len(items)
+
+
+def _is_among(value: float, scores: list[float]) -> bool:
+    return any(math.isclose(value * unit, s, rel_tol=1e-5) for s in scores for unit in (1, 100))
+
+
+def _instructions(kind: type, method: Callable[..., Any], depth: int) -> Iterator[dis.Instruction]:
+    """Those of a method, and of the user's other methods that it names."""
+    steps = list(dis.get_instructions(inspect.unwrap(method)))
+    yield from steps
+    for name in {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}:
+        helper = inspect.getattr_static(kind, name, None)
+        if depth and inspect.isfunction(helper) and helper.__module__ == method.__module__:
+            yield from _instructions(kind, helper, depth - 1)
+
+
+def _takes_all(steps: list[dis.Instruction], index: int) -> bool:
+    """Whether the attribute that is loaded here is more than measured, sliced or indexed."""
+    if steps[index - 2].argval == "len":
+        return False
+    line = steps[index + 1 : index + 8]
+    end = next((i for i, step in enumerate(line) if step.opname.startswith("STORE")), len(line))
+    return not any(
+        "SLICE" in step.opname or isinstance(step.argval, slice) for step in line[:end]
+    ) and not (line and line[0].opname == "LOAD_CONST" and isinstance(line[0].argval, int))

@@ -1,0 +1,321 @@
+import copy
+import pickle
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torchmetrics as tm
+from torch import nn
+
+from lit_guide.callbacks import Guard
+from tests.checks.jobs import Job, assert_named, assert_sound, run_job
+
+RULE = "metric-carryover"
+
+
+def accuracy():
+    return tm.Accuracy("multiclass", num_classes=3)
+
+
+def collection():
+    options = {"task": "multiclass", "num_classes": 3, "average": "macro"}
+    return tm.MetricCollection([tm.Precision(**options), tm.Recall(**options)])
+
+
+class Twin(Job):
+    """Makes its mistake only if it is faulty."""
+
+    def __init__(self, faulty=False):
+        super().__init__()
+        self.faulty = faulty
+        self.score = accuracy()
+
+
+class NeverReset(Twin):
+    def validation_step(self, batch, batch_idx):
+        self.score.update(self(batch[0]), batch[1])
+
+    def on_validation_epoch_end(self):
+        self.log("val_acc", self.score.compute())
+        if not self.forgets():
+            self.score.reset()
+
+    def forgets(self):
+        return self.faulty
+
+
+class SanityLeftovers(NeverReset):
+    def forgets(self):
+        return self.faulty and self.trainer.sanity_checking
+
+
+class StopsResettingLate(NeverReset):
+    def forgets(self):
+        return self.faulty and self.current_epoch >= 1
+
+
+class SharedByStages(Twin):
+    def __init__(self, faulty=False):
+        super().__init__(faulty)
+        self.train_score = self.score if faulty else accuracy()
+
+    def training_step(self, batch, batch_idx):
+        self.train_score(self(batch[0]), batch[1])
+        self.log("train_acc", self.train_score)
+        return self.loss(batch)
+
+    def validation_step(self, batch, batch_idx):
+        self.score(self(batch[0]), batch[1])
+        self.log("val_acc", self.score)
+
+
+class SharedByLoaders(Twin):
+    def __init__(self, faulty=False):
+        super().__init__(faulty)
+        self.scores = nn.ModuleList([self.score, self.score if faulty else accuracy()])
+
+    def val_dataloader(self):
+        return [super().val_dataloader(), super().val_dataloader()]
+
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        self.scores[dataloader_idx].update(self(batch[0]), batch[1])
+        self.log("val_acc", self.scores[dataloader_idx])
+
+
+class NestedCollection(Twin):
+    def __init__(self, faulty=False):
+        super().__init__(faulty)
+        self.scores = nn.ModuleDict({"fit": collection()})
+
+    def training_step(self, batch, batch_idx):
+        self.scores["fit"].update(self(batch[0]), batch[1])
+        return self.loss(batch)
+
+    def on_train_epoch_end(self):
+        self.log_dict(self.scores["fit"].compute())
+        if not self.faulty:
+            self.scores["fit"].reset()
+
+
+class Scorer(pl.Callback):
+    def __init__(self, faulty):
+        self.faulty, self.scores = faulty, {"val": {"loss": tm.MeanMetric()}}
+
+    def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.scores["val"]["loss"](batch[0].mean())
+
+    def on_validation_epoch_end(self, trainer, module):
+        module.log("mean", self.scores["val"]["loss"].compute())
+        if not self.faulty:
+            self.scores["val"]["loss"].reset()
+
+
+class InCallback(Twin):
+    def trainer_options(self):
+        return {"callbacks": [Scorer(self.faulty)]}
+
+
+class LeftForTheTest(Twin):
+    def validation_step(self, batch, batch_idx):
+        self.log("val_acc", self.score(self(batch[0]), batch[1]))
+
+    def on_test_start(self):
+        if not self.faulty:
+            self.score.reset()
+
+    def test_step(self, batch, batch_idx):
+        self.score.update(self(batch[0]), batch[1])
+        self.log("test_acc", self.score)
+
+    def run(self, trainer):
+        trainer.fit(self)
+        trainer.test(self, self.val_dataloader(), verbose=False)
+
+
+class Totals(Twin):
+    loss_sum = seen = 0
+
+    def validation_step(self, batch, batch_idx):
+        if batch_idx == 0 and not self.faulty:
+            self.loss_sum = self.seen = 0
+        self.loss_sum += self.loss(batch) * 8
+        self.seen += 8
+
+    def on_validation_epoch_end(self):
+        self.log("val_loss", self.loss_sum / self.seen)
+
+
+class Meter:
+    def __init__(self):
+        self.total, self.count = 0.0, 0
+
+
+class TrainingMeter(Twin):
+    def on_train_epoch_start(self):
+        if not self.faulty or self.current_epoch == 0:
+            self.meter = Meter()
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.meter.total += loss.item()
+        self.meter.count += 1
+        return loss
+
+    def on_train_epoch_end(self):
+        self.log("train_loss", self.meter.total / self.meter.count)
+
+
+class Outputs(Twin):
+    def __init__(self, faulty=False):
+        super().__init__(faulty)
+        self.outputs = []
+
+    def validation_step(self, batch, batch_idx):
+        self.outputs.append({"hits": self(batch[0]).argmax(1) == batch[1]})
+
+    def on_validation_epoch_end(self):
+        self.log("val_acc", torch.cat([output["hits"] for output in self.outputs]).float().mean())
+        if not self.faulty:
+            self.outputs.clear()
+
+
+CULPRITS = {
+    NeverReset: "score",
+    SanityLeftovers: "the sanity check",
+    StopsResettingLate: "earlier epochs",
+    SharedByStages: "from training",
+    SharedByLoaders: "another loader",
+    NestedCollection: "scores.fit.Multiclass",
+    InCallback: "Scorer.scores['val']['loss']",
+    LeftForTheTest: "an earlier Trainer call",
+    Totals: "loss_sum",
+    TrainingMeter: "meter.total",
+    Outputs: "outputs",
+}
+
+
+@pytest.mark.parametrize("job", CULPRITS)
+def test_state_that_spills_over_is_named(job):
+    assert_named(RULE, lambda: job(faulty=True), where=CULPRITS[job])
+
+
+@pytest.mark.parametrize("job", CULPRITS)
+def test_state_that_is_cleared_is_sound(job):
+    assert not [hint for hint in assert_sound(job) if hint.rule == RULE]
+
+
+class BestSoFar(NeverReset):
+    def __init__(self):
+        super().__init__()
+        self.peak, self.over_epochs = tm.MaxMetric(), tm.MeanMetric()
+        self.tracker = tm.MetricTracker(accuracy())
+
+    def on_validation_epoch_start(self):
+        self.tracker.increment()
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        self.tracker.update(self(batch[0]), batch[1])
+        self.peak(self.loss(batch))
+
+    def on_validation_epoch_end(self):
+        self.over_epochs(self.score.compute())
+        self.log_dict({"peak": self.peak.compute(), "mean": self.over_epochs.compute()})
+        self.log("tracked", self.tracker.compute())
+        super().on_validation_epoch_end()
+
+
+class BatchValuesOnly(Twin):
+    def loss(self, batch):
+        self.log("acc", self.score(self(batch[0]), batch[1]))
+        return super().loss(batch)
+
+
+class Windows(Twin):
+    def __init__(self):
+        super().__init__()
+        self.recent, self.samples = tm.RunningMean(window=5), tm.SumMetric()
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.recent.update(loss.detach())
+        self.samples.update(8)
+        self.score.update(self(batch[0]), batch[1])
+        self.log_dict({name: getattr(self, name).compute() for name in ("recent", "samples")})
+        self.log("windowed", self.score.compute())
+        if self.global_step % 10 == 9:
+            self.score.reset()
+        return loss
+
+
+class CountersAndHistories(Twin):
+    def __init__(self):
+        super().__init__()
+        self.samples, self.steps, self.losses, self.val_losses = 0, 0, [], []
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.samples, self.steps = self.samples + 8, self.steps + 1
+        self.losses.append(loss.item())
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.val_losses.append(self.loss(batch).item())
+
+    def on_validation_epoch_end(self):
+        self.log_dict({"val_loss": sum(self.val_losses[-4:]) / 4, "n": len(self.val_losses) / 1})
+
+    def on_train_epoch_end(self):
+        self.log_dict({"samples": float(self.samples), "lowest": min(self.losses)})
+
+
+class CopiedMidRun(NeverReset):
+    def on_train_epoch_end(self):
+        for twin in (copy.deepcopy(self.score), pickle.loads(pickle.dumps(self.score))):
+            twin.update(torch.tensor([1]), torch.tensor([1]))
+            assert (twin.update_count, self.score.update_count) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "job", [BestSoFar, BatchValuesOnly, Windows, CountersAndHistories, CopiedMidRun]
+)
+def test_state_that_is_meant_to_last_is_sound(job):
+    assert_sound(job)
+
+
+@pytest.mark.parametrize(("job", "interval"), [(NestedCollection, 3), (Totals, 1)])
+def test_validation_within_an_epoch_is_sound(job, interval):
+    assert_sound(job, val_check_interval=interval)
+
+
+def test_one_score_over_all_loaders_is_a_hint():
+    class Pooled(NeverReset):
+        def val_dataloader(self):
+            return [super().val_dataloader(), super().val_dataloader()]
+
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            super().validation_step(batch, batch_idx)
+
+    assert RULE in [hint.rule for hint in assert_sound(Pooled)]
+
+
+def test_metrics_get_their_own_methods_back():
+    job = NeverReset()
+    before = (job.score.update, job.score.compute)
+    run_job(lambda: job, Guard(select=[RULE]), Guard(select=[RULE]))
+    assert (job.score.update, job.score.compute) == before
+
+
+def test_a_compiled_step_is_sound(fresh_compiler):
+    class Compiled(NestedCollection):
+        def validation_step(self, batch, batch_idx):
+            self.score(self(batch[0]), batch[1])
+
+        def on_validation_epoch_end(self):
+            self.log("val_acc", self.score.compute())
+            self.score.reset()
+
+        def run(self, trainer):
+            trainer.fit(torch.compile(self, backend="eager"))
+
+    assert_sound(Compiled, max_epochs=2)
