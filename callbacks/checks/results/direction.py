@@ -1,0 +1,42 @@
+"""Whether a score's name says that higher or lower is better."""
+
+import re
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_LOWER = _words(
+    "loss losses error errors err mse rmse mae mape smape mase msle rmsle nll perplexity ppl wer "
+    "cer eer fid lpips ece brier crps bce crossentropy xent logloss"
+)
+_HIGHER = _words(
+    "acc accuracy f1 fscore fbeta auc auroc auprc aupr rocauc ap map iou miou jaccard dice "
+    "precision recall sensitivity specificity mcc kappa r2 psnr ssim bleu rouge rougel meteor "
+    "ndcg mrr reward"
+)
+# These turn a score round, make another quantity of it, or give it to an opponent.
+_UNCLEAR = _words(
+    "neg negative negated minus inv inverse one 1m gap drop diff delta change gain improvement "
+    "reduction decrease ratio std var variance scale weight threshold adv adversary adversarial "
+    "attack attacker disc discriminator critic d domain forget nuisance"
+)
+
+
+def direction_in_name(monitor: str) -> str | None:
+    """Returns "min" or "max", or None if the name leaves room for doubt."""
+    spaced = re.sub(r"(?:(?<=[a-z]{2})|(?<=[0-9]))(?=[A-Z])", " ", monitor).lower()
+    words = [
+        word if word in _HIGHER | _UNCLEAR else word.rstrip("0123456789")
+        for word in re.findall(r"[a-z0-9]+", spaced)
+    ]
+    if not _UNCLEAR.isdisjoint(words):
+        return None
+    telling = [word for word in words if word in _LOWER or word in _HIGHER]
+    if not telling:
+        return None
+    # A dice loss is a loss, while the accuracy at the best loss is anyone's guess.
+    if telling[-1] in _LOWER or words[0] == "loss":
+        return "min"
+    return "max" if _LOWER.isdisjoint(telling) else None
