@@ -1,0 +1,139 @@
+"""The rule unloadable-checkpoint."""
+
+import os
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from typing_extensions import override
+
+from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks.checks.results.monitors import checkpoint_callbacks
+from lit_guide.callbacks.checks.results.safe_loading import refused_values
+from lit_guide.callbacks.checks.results.stand_ins import restore
+
+_LIGHTNING = ("lightning.", "lightning_fabric.", "pytorch_lightning.")
+_TUNERS_FILES = (".lr_find_", ".scale_batch_size_")
+
+
+class UnloadableCheckpoint(Check):
+    """The checkpoint holds a value that `torch.load(weights_only=True)` refuses.
+
+    Why it matters:
+        That is how torch loads by default, and with it `load_from_checkpoint` and `ckpt_path=`.
+        Saving works, so the error comes only when the run is over or has to be resumed.
+
+    Failing:
+        from pathlib import Path
+
+        class Model(Base):
+            def __init__(self, data_dir):
+                super().__init__()
+                self.save_hyperparameters()
+
+        fit(Model(Path("data")))
+
+    Fixed:
+        class Model(Base):
+            def __init__(self, data_dir):
+                super().__init__()
+                self.save_hyperparameters()
+
+        fit(Model("data"))
+
+    Stays quiet on:
+        Runs that save no checkpoint, values that `on_save_checkpoint` removes or converts, and
+        classes that were allowed with `torch.serialization.add_safe_globals`.
+
+    Known false alarms and misses:
+        It warns of classes that only the loading program allows. It misses a checkpoint that is
+        saved after `fit` has returned, and those of a sharded strategy or a custom CheckpointIO.
+    """
+
+    rule = "unloadable-checkpoint"
+    _tap: "_Tap | None" = None
+
+    @override
+    def on_start(self) -> None:
+        strategy = self.run.trainer.strategy
+        writer = strategy.checkpoint_io
+        writer = getattr(writer, "checkpoint_io", None) or writer
+        if self.run.is_sharded or not type(writer).save_checkpoint.__module__.startswith(
+            _LIGHTNING
+        ):
+            self.cannot_run("checkpoints aren't written by torch.save")
+            return
+        # A callback's hook comes before the module's, and not at all with `save_weights_only`.
+        self._tap = _Tap(strategy, lambda *saved: self.run.call(self, self._on_save, *saved))
+
+    @override
+    def on_train_start(self) -> None:
+        trainer, module = self.run.trainer, self.run.module
+        if self._is_sure_to_save() and not self._may_be_edited():
+            owners = [owner for owner in (module, trainer.datamodule) if owner is not None]
+            self._judge(
+                {owner.CHECKPOINT_HYPER_PARAMS_KEY: dict(owner.hparams) for owner in owners}
+            )
+
+    @override
+    def close(self) -> None:
+        if self._tap is not None:
+            restore(self.run.trainer.strategy, "save_checkpoint", self._tap)
+
+    def _is_sure_to_save(self) -> bool:
+        trainer = self.run.trainer
+        return not trainer.fast_dev_run and any(
+            callback.save_last
+            or (
+                callback.save_top_k
+                and callback.every_n_epochs == trainer.check_val_every_n_epoch == 1
+            )
+            for callback in checkpoint_callbacks(trainer)
+        )
+
+    def _may_be_edited(self) -> bool:
+        """Whether a hook could still take the hyperparameters out, as GuideModule's does."""
+        homes = (
+            getattr(owner.on_save_checkpoint, "__module__", "")
+            for owner in (self.run.module, *self.run.trainer.callbacks)
+        )
+        return not all(home.startswith((*_LIGHTNING, "lit_guide.callbacks.")) for home in homes)
+
+    def _on_save(self, checkpoint: dict[str, Any], path: Any) -> None:
+        if self in self.run.checks and not os.path.basename(str(path)).startswith(_TUNERS_FILES):
+            self._judge(checkpoint)
+
+    def _judge(self, checkpoint: dict[str, Any]) -> None:
+        refused = (pair for pair in refused_values(checkpoint) if not self.is_ignored(pair[0]))
+        if not (found := list(islice(refused, 4))):
+            return
+        listed = ", ".join(f"{path} ({_kind(value)})" for path, value in found[:3])
+        self.report(
+            found[0][0],
+            f"The checkpoint holds {listed}{' and more' if found[3:] else ''}, which "
+            "torch.load(weights_only=True) refuses.\n"
+            "Saving works, but load_from_checkpoint and resuming will fail.",
+            "save plain values (str(path), enum.value, array.tolist(), vars(namespace), a "
+            "state_dict), or leave it out with save_hyperparameters(ignore=[...]).",
+        )
+        self.retire()
+
+
+class _Tap:
+    """Stands in for a strategy's `save_checkpoint`. In a copy of the strategy, it is gone."""
+
+    def __init__(self, strategy: Any, show: Callable[..., None]) -> None:
+        self._strategy, self._show = strategy, show
+        self.__wrapped__, strategy.save_checkpoint = strategy.save_checkpoint, self
+
+    def __call__(self, checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        self._show(checkpoint, filepath)
+        return self.__wrapped__(checkpoint, filepath, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._strategy, "save_checkpoint")
+
+
+def _kind(value: Any) -> str:
+    kind = type(value)
+    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
