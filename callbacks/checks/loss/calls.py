@@ -16,28 +16,35 @@ from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.events import Observer
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
-from lit_guide.callbacks.checks.loss.tensors import map_tensors
+from lit_guide.callbacks.checks.loss.tensors import is_dense, map_tensors
 
 _MOST_CALLS = 32
+_MAY_MOVE_AXES = frozenset(
+    {"view", "reshape", "permute", "transpose", "t", "swapaxes", "movedim", "moveaxis", "einsum"}
+    | {"stack", "contiguous", "pad_sequence", "_pad_packed_sequence"}
+)
 
 
 @dataclass
 class Call:
-    """A module's first call in a batch, without its graph, and how many calls it had in all."""
+    """A module's first call in a batch, without its graph, and how many calls it had in all.
+
+    Attributes:
+        keeps_layout: Whether nothing before it can have moved the batch's axes.
+    """
 
     module: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    keeps_layout: bool
     count: int = 1
 
 
 class OutermostCalls(Observer):
     """Holds a batch and its calls, until its checks call `release` at the batch's end."""
 
-    # What a forward pass tends to do to its argument before the first layer.
-    operations = frozenset(
-        {"view", "reshape", "flatten", "permute", "transpose", "unsqueeze", "float", "mean", "div"}
-    )
+    # These are also what a forward pass tends to do to its argument before the first layer.
+    operations = _MAY_MOVE_AXES | {"flatten", "unsqueeze", "float", "mean", "div"}
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -45,10 +52,12 @@ class OutermostCalls(Observer):
         self.calls: dict[nn.Module, Call] = {}
         self._outermost: nn.Module | None = None
         self._is_redirected = False
+        self._keeps_layout = self._kept_layout_at_call = True
 
     @override
     def on_train_batch_start(self, batch: Any) -> None:
         self.batch, self.calls, self._outermost = batch, {}, None
+        self._keeps_layout = True
 
     @override
     def on_eval_batch_start(self, batch: Any, batch_idx: int, loader: int) -> None:
@@ -65,11 +74,16 @@ class OutermostCalls(Observer):
             self._is_redirected = False
         elif self.run.path(module) is not None:
             self._outermost = module
+            self._keeps_layout &= all(a.is_contiguous() for a in args if is_dense(a))
+            self._kept_layout_at_call = self._keeps_layout
+            # What compiled code does can't be seen.
+            self._keeps_layout &= "_orig_mod" not in module._modules
             if module is not self.run.module:
                 self._look_for_direct_forward()
 
     @override
     def on_operation(self, operation: Operation) -> None:
+        self._keeps_layout &= operation.name not in _MAY_MOVE_AXES
         if self._outermost is None:
             self._look_for_direct_forward()
 
@@ -80,7 +94,12 @@ class OutermostCalls(Observer):
         if module is self._outermost:
             self._outermost = None
             if output is not None:
-                self._add(module._modules.get("_orig_mod") or module, args, kwargs)
+                self._add(
+                    module._modules.get("_orig_mod") or module,
+                    args,
+                    kwargs,
+                    self._kept_layout_at_call,
+                )
 
     def release(self, reader: Check) -> None:
         """Lets go of the batch, unless a check that comes after this one has yet to read it."""
@@ -91,12 +110,13 @@ class OutermostCalls(Observer):
     def close(self) -> None:
         self.batch, self.calls = None, {}
 
-    def _add(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _add(self, module: nn.Module, args: Any, kwargs: Any, keeps_layout: bool) -> None:
         if module in self.calls:
             self.calls[module].count += 1
         elif len(self.calls) < _MOST_CALLS:
             try:
-                self.calls[module] = Call(module, *map_tensors((args, kwargs), Tensor.detach))
+                args, kwargs = map_tensors((args, kwargs), Tensor.detach)
+                self.calls[module] = Call(module, args, kwargs, keeps_layout)
             except (TypeError, ValueError, AttributeError, AssertionError):
                 # A container that can't be rebuilt leaves its call out.
                 return
@@ -117,7 +137,7 @@ class OutermostCalls(Observer):
         if frame.f_lasti <= _first_replacement(code):
             owner, *args = (frame.f_locals.get(name) for name in names)
             if owner is root:
-                self._add(root, tuple(args), {})
+                self._add(root, tuple(args), {}, keeps_layout=False)
 
 
 @lru_cache(maxsize=16)

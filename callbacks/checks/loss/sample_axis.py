@@ -4,11 +4,17 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from lit_guide.callbacks.checks.loss.calls import Call
 from lit_guide.callbacks.checks.loss.sample_swap import Experiment
 from lit_guide.callbacks.checks.loss.tensors import is_dense, named_tensors, storage_of
+
+_TRANSFER_HOOKS = (
+    "on_before_batch_transfer",
+    "transfer_batch_to_device",
+    "on_after_batch_transfer",
+)
 
 
 def readings(root: nn.Module, call: Call, batch: Any, loaders: Any) -> list[Experiment]:
@@ -24,9 +30,7 @@ def readings(root: nn.Module, call: Call, batch: Any, loaders: Any) -> list[Expe
         return []
     fields = [field for field in named_tensors(batch).values() if is_dense(field) and field.ndim]
     sizes = {getattr(getattr(one, "batch_sampler", None), "batch_size", None) for one in loaders}
-    is_stacked = None not in sizes and all(
-        getattr(one, "collate_fn", None) is default_collate for one in loaders
-    )
+    is_stacked = len({len(field) for field in fields}) == 1 and _stacks_samples(root, loaders)
     if is_stacked:
         sizes = {len(field) for field in fields}
     else:
@@ -42,12 +46,10 @@ def readings(root: nn.Module, call: Call, batch: Any, loaders: Any) -> list[Expe
     swapped = frozenset(map(id, own))
     likeliest = Experiment(root, call, swapped, size, axis)
     is_field = any(_is_same(first, field) for field in fields)
-    if is_stacked and is_field and axis == 0:
-        return [likeliest]
     # A module that is called once for each sample has no batch axis.
     if not is_field and call.count == size:
         return []
-    if first.ndim < 2:
+    if first.ndim < 2 or (is_stacked and axis == 0 and (is_field or call.keeps_layout)):
         return [likeliest]
     # The length that matched may be that of time, beside a short last batch or several views.
     other = first.shape[1 - axis]
@@ -55,6 +57,15 @@ def readings(root: nn.Module, call: Call, batch: Any, loaders: Any) -> list[Expe
     if is_rival or (not is_stacked and other in _last_batch_sizes(loaders, size)):
         return [likeliest, Experiment(root, call, swapped, other, 1 - axis)]
     return [likeliest]
+
+
+def _stacks_samples(root: Any, loaders: list[Any]) -> bool:
+    """Whether batches arrive as torch stacked them, which is with the samples first."""
+    owners = [owner for owner in (root, root.trainer.datamodule) if owner is not None]
+    hooks = [getattr(owner, name) for owner in owners for name in _TRANSFER_HOOKS]
+    return all(getattr(hook, "__module__", "").endswith("core.hooks") for hook in hooks) and all(
+        type(loader) is DataLoader and loader.collate_fn is default_collate for loader in loaders
+    )
 
 
 def _last_batch_sizes(loaders: list[Any], size: int) -> set[int]:

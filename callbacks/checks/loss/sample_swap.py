@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lit_guide.callbacks.checks.loss.calls import Call
 from lit_guide.callbacks.checks.loss.side_pass import Pass, side_pass
-from lit_guide.callbacks.checks.loss.tensors import is_dense
+from lit_guide.callbacks.checks.loss.tensors import is_dense, storage_of
 
 _SLICE = 5
 # How many numbers these draw depends on their input, so one sample shifts the others' noise.
@@ -99,6 +99,9 @@ class Experiment:
 
     def _is_contrastive(self, result: Pass, name: str) -> bool:
         """Whether the output is a table of pairs, or each sample's score from such a table."""
+        last = result.last_layer_output
+        if last is not None and storage_of(last) == storage_of(result.outputs[name]):
+            return False
         shape, size = result.outputs[name].shape, self.size
         partners = (size - 1, size, size + 1, 2 * size - 2, 2 * size - 1, 2 * size)
         is_table = len(shape) == 2 and shape[1] in partners

@@ -34,6 +34,7 @@ class Pass:
         layers: If asked for, each layer's input and output tensors, in the order they returned.
         draws: The name and shape of each random draw.
         compared_pairs: Whether it built a square table from two sets of activations.
+        last_layer_output: What the last linear layer returned.
     """
 
     outputs: dict[str, Tensor] = field(default_factory=dict)
@@ -42,6 +43,7 @@ class Pass:
     )
     draws: list[tuple[str, Any]] = field(default_factory=list)
     compared_pairs: bool = False
+    last_layer_output: Tensor | None = None
 
 
 def side_pass(
@@ -123,6 +125,8 @@ class _Journal(TorchDispatchMode):
             self._result.draws.append((name, getattr(output, "shape", None)))
         if isinstance(output, Tensor) and schema.returns and schema.returns[0].alias_info is None:
             self._made.add(storage_of(output))
+            if name == "addmm":
+                self._result.last_layer_output = output
             self._result.compared_pairs |= self._is_pairwise(name, args, output)
         return output
 

@@ -87,6 +87,30 @@ def test_time_first_data_is_quiet(length):
     assert_sound(recurrent(False, length, time=0, job=Transposing), max_epochs=1)
 
 
+@pytest.mark.parametrize("length", [6, 8])
+def test_data_made_time_first_by_a_transfer_hook_is_quiet(length):
+    class Turning(Scored):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch[0].transpose(0, 1).contiguous(), batch[1]
+
+    assert_sound(recurrent(False, length, time=0, job=Turning), max_epochs=1)
+
+
+def test_a_layer_that_the_step_calls_is_named_although_time_is_as_long_as_the_batch():
+    class Stepwise(Scored):
+        def __init__(self, turns):
+            super().__init__(net=nn.Linear(8, 3), shape=(8, 4))
+            self.embed, self.rnn, self.turns = nn.Linear(4, 8), nn.LSTM(8, 8), turns
+
+        def loss(self, batch):
+            steps = self.embed(batch[0].transpose(0, 1) if self.turns else batch[0]).relu()
+            last = self.rnn(steps)[0].select(0 if self.turns else 1, -1)
+            return F.cross_entropy(self.net(last), batch[1])
+
+    assert_named(RULE, lambda: Stepwise(turns=False), where="rnn", max_epochs=1)
+    assert_sound(lambda: Stepwise(turns=True), max_epochs=1)
+
+
 def test_time_first_data_in_a_batch_first_layer_is_named():
     assert_named(RULE, recurrent(True, time=0, collate=time_first), where="net.1", max_epochs=1)
 
