@@ -26,6 +26,7 @@ _MIXES_BY_DESIGN = re.compile(
     r"Graph|GCN|GNN|GAT|MessagePassing|Mini[bB]atch|Std[dD]ev|Sinkhorn|Mix[uU]p|Contrastive"
     r"|Mo[eE]|Router|Expert|Quant(?!ile)"
 )
+_SHORTEST_GAP = 128
 _WHY = "Predictions change with the batch's size and order, and scores use other samples' data."
 
 
@@ -36,8 +37,8 @@ class BatchMixing(Check):
         The model still trains, but its predictions change with the size and order of the batch,
         so it behaves differently once deployed. The usual causes are a forgotten `batch_first`, a
         softmax or mean over dimension 0, and a `view` where a `permute` was needed. The guard
-        repeats a forward pass on the side with one sample changed, in the first batch and ever
-        more rarely afterwards.
+        repeats a forward pass on the side with one sample changed, in the first batch, in the
+        last epoch, and ever more rarely in between.
 
     Failing:
         class Model(Base):
@@ -61,7 +62,8 @@ class BatchMixing(Check):
     Known false alarms and misses:
         It warns of other layers that look across the batch on purpose. It misses mixing that is
         written in the step between two module calls, loaders that state no batch size, scripted
-        modules, and forward passes that need their hooks or another rank.
+        modules, forward passes that need their hooks or another rank, and effects below about 3%
+        when the weights themselves are bfloat16.
     """
 
     rule = "batch-mixing"
@@ -92,12 +94,15 @@ class BatchMixing(Check):
     @override
     def on_train_batch_end(self, outputs: Any, batch: Any) -> None:
         trainer, step = self.run.trainer, self.run.step
-        epoch = trainer.current_epoch
-        is_due = epoch > self._round_epoch and (
-            epoch >= 4 * self._round_epoch or epoch + 1 == trainer.max_epochs
+        is_ending = (
+            trainer.current_epoch + 1 == trainer.max_epochs or 0 <= trainer.max_steps - step <= 2
         )
-        if self._seen.calls and (is_due or step >= 4 * self._round_step + 16):
-            self._tried, self._round_step, self._round_epoch = set(), step, epoch
+        # A round costs about a step. The one near the end names a mistake that began late.
+        is_due = step >= 4 * self._round_step + _SHORTEST_GAP
+        if self._seen.calls and (
+            is_due or (is_ending and trainer.current_epoch > self._round_epoch)
+        ):
+            self._tried, self._round_step, self._round_epoch = set(), step, trainer.current_epoch
         self._probe(trainer.train_dataloader)
 
     @override
