@@ -1,0 +1,146 @@
+"""Finds the tensor behind a device error, from the frames of its traceback."""
+
+import dis
+import os
+from collections import Counter
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from lit_guide.callbacks._guard.attributes import (
+    Search,
+    attributes_of,
+    fields_of,
+    helpers_of,
+    is_library,
+    is_tensor,
+    named_parts,
+)
+from lit_guide.callbacks._guard.run import Run
+
+Kind = Literal["attribute", "layer", "registered", "other"]
+
+
+@dataclass(frozen=True)
+class Misplaced:
+    """A tensor that isn't on the model's device.
+
+    Attributes:
+        kind: A plain "attribute" of a module, part of an unregistered "layer", a "registered"
+            parameter or buffer, or any "other".
+        words: The names by which code would reach it.
+    """
+
+    name: str
+    kind: Kind
+    tensor: Tensor
+    words: frozenset[str] = frozenset()
+
+
+def model_device(run: Run) -> torch.device:
+    devices = Counter(parameter.device for parameter in run.module.parameters())
+    root = run.trainer.strategy.root_device
+    return root if root in devices or not devices else devices.most_common(1)[0][0]
+
+
+def failing_line(error: BaseException) -> str:
+    """The user's innermost line, as "model.py:12, in forward"."""
+    entries = _entries(error)
+    entry = next((entry for entry in entries if _is_users(entry)), entries[0])
+    code = entry.tb_frame.f_code
+    return f"{os.path.basename(code.co_filename)}:{entry.tb_lineno}, in {code.co_name}"
+
+
+def find_misplaced(run: Run, error: BaseException, device: torch.device) -> Misplaced | None:
+    """Prefers an attribute to a variable, which may be just another name for it."""
+    kept = _kept_elsewhere(run, device)
+    by_id = {id(one.tensor): one for one in reversed(kept)}
+    for entry in _entries(error):
+        frame = entry.tb_frame
+        is_users = _is_users(entry)
+        if not is_users and not str(frame.f_globals.get("__name__")).startswith("torch"):
+            continue
+        words = _failing_words(entry)
+        scope = {**frame.f_globals, **frame.f_locals}
+        named = [
+            pair for word in words if word in scope for pair in _read(word, scope[word], words)
+        ]
+        search = Search(lambda value: _is_elsewhere(value, device), seen=[run.module])
+        found = [(name + "".join(way), t) for name, v in named for way, t in search.within(v)]
+        # A tensor without dimensions mixes with any device, so it is the last suspect.
+        found.sort(key=lambda pair: pair[1].ndim == 0)
+        if known := [by_id[id(tensor)] for _, tensor in found if id(tensor) in by_id]:
+            return max(known, key=lambda one: (one.tensor.ndim > 0, len(one.words & {*words})))
+        if is_users and found:
+            # The variable may be a slice or a result of an attribute that the function reads.
+            read = [one for one in kept if one.words & set(frame.f_code.co_names)]
+            return read[0] if len(read) == 1 else Misplaced(found[0][0], "other", found[0][1])
+    return None
+
+
+def _kept_elsewhere(run: Run, device: torch.device) -> list[Misplaced]:
+    parts = named_parts(run.module)
+    kept = [
+        Misplaced(f"{path}.{name}".lstrip("."), "registered", tensor, frozenset({name}))
+        for path, part in parts
+        for name, tensor in (*part._parameters.items(), *part._buffers.items())
+        if tensor is not None and tensor.device != device
+    ]
+    search = Search(
+        lambda value: _is_elsewhere(value, device) or issubclass(type(value), nn.Module),
+        seen=[part for _, part in parts],
+    )
+    for attribute in attributes_of([*parts, *helpers_of(run.trainer)]):
+        found = search.within(attribute.value)
+        layers = [way for way, value in found if not is_tensor(value)]
+        for way, value in found:
+            if is_tensor(value):
+                kind: Kind = "attribute" if isinstance(attribute.owner, nn.Module) else "other"
+                if any(way[: len(layer)] == layer for layer in layers):
+                    kind = "layer"
+                words = frozenset({attribute.name, *(step.strip(".[]'") for step in way)})
+                kept.append(Misplaced(attribute.path + "".join(way), kind, value, words))
+    return kept
+
+
+def _read(name: str, value: Any, words: list[str]) -> list[tuple[str, Any]]:
+    """The attributes of a variable that the expression names, or else the variable."""
+    fields = {} if is_tensor(value) else fields_of(value)
+    return [(f"{name}.{word}", fields[word]) for word in words if word in fields] or [(name, value)]
+
+
+def _is_elsewhere(value: Any, device: torch.device) -> bool:
+    return is_tensor(value) and value.device != device
+
+
+def _entries(error: BaseException) -> list[TracebackType]:
+    """Innermost first."""
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries[::-1]
+
+
+def _is_users(entry: TracebackType) -> bool:
+    return not is_library(entry.tb_frame.f_globals.get("__name__"))
+
+
+def _failing_words(entry: TracebackType) -> list[str]:
+    """The names and strings on the lines of the expression that failed."""
+    instructions = list(dis.get_instructions(entry.tb_frame.f_code))
+    span = next((i.positions for i in instructions if i.offset == entry.tb_lasti), None)
+    first = (span and span.lineno) or entry.tb_lineno
+    last = (span and span.end_lineno) or first
+    words = [
+        word
+        for i in instructions
+        if i.positions and first <= (i.positions.lineno or 0) <= last and "LOAD" in i.opname
+        # Newer Pythons load two variables in one instruction.
+        for word in (i.argval if isinstance(i.argval, tuple) else (i.argval,))
+        if isinstance(word, str)
+    ]
+    return list(dict.fromkeys(words))

@@ -1,0 +1,113 @@
+"""The rule device-mismatch. The meta device stands in for a GPU."""
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from torch import nn
+
+from lit_guide.callbacks import Guard
+from tests.checks.jobs import Job, assert_sound, run_job
+
+
+class Meets(Job):
+    """Passes its inputs through `use(job, inputs)`."""
+
+    def __init__(self, use, device="meta"):
+        super().__init__()
+        self.use, self.other_device = use, device
+        self.unused = torch.ones(4, device=device)
+        self.scale = torch.ones(4, device=device)
+        self.tables = {"shift": [torch.ones(4, device=device)]}
+        self.helpers = [nn.LayerNorm(4, device=device).requires_grad_(False)]
+
+    def forward(self, inputs):
+        return self.net(self.use(self, inputs))
+
+
+def failure(build, **options):
+    guard = Guard()
+    with pytest.raises(RuntimeError) as raised:
+        run_job(build, guard, **options)
+    assert type(raised.value) is RuntimeError
+    assert not guard.failed_checks
+    return str(raised.value), [f for f in guard.findings if f.rule == "device-mismatch"]
+
+
+def add_noise(job, x):
+    noise = torch.zeros(4, device=job.other_device)
+    return x + noise
+
+
+def use_a_slice(job, x):
+    part = job.scale[:1]
+    return x * part
+
+
+FAULTS = [
+    ("scale", "register_buffer", lambda job, x: x * job.scale),
+    ("scale", "register_buffer", use_a_slice),
+    ("tables['shift'][0]", "register_buffer", lambda job, x: x + job.tables["shift"][0]),
+    ("helpers[0].", "ModuleList", lambda job, x: job.helpers[0](x)),
+    ("noise", "device=x.device", add_noise),
+    ("test_device", "device=x.device", lambda job, x: x + torch.ones(4, device="meta")),
+]
+
+
+@pytest.mark.parametrize(("name", "fix", "use"), FAULTS)
+def test_torchs_error_gains_the_name_and_the_fix(name, fix, use):
+    text, (finding,) = failure(lambda: Meets(use))
+    assert finding.where.startswith(name)
+    assert "device" in text.splitlines()[0]
+    assert name in text
+    assert fix in text
+
+
+def test_a_callbacks_tensor_is_named_late_in_the_run():
+    class Tally(pl.Callback):
+        total = None
+
+        def on_train_epoch_start(self, trainer, module):
+            self.total = torch.zeros(4, device="meta" if trainer.current_epoch else "cpu")
+
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            self.total = batch[0].sum(0) + self.total
+
+    assert "Tally.total is on meta" in failure(Job, callbacks=[Tally()])[0]
+
+
+def raising(message):
+    def kernel(*tensors):
+        raise RuntimeError(message)
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Expected all tensors to be on the same device, but found at least two devices, cuda:0 "
+        "and cpu!",
+        "Input type (torch.cuda.FloatTensor) and weight type (torch.FloatTensor) "
+        "should be the same",
+        "indices should be either on cpu or on the same device as the indexed tensor (cpu)",
+        "Placeholder storage has not been allocated on MPS device!",
+        "Tensor for argument #2 'mat1' is on CPU, but expected it to be on GPU",
+    ],
+)
+def test_the_messages_of_cuda_and_mps_are_recognised(message):
+    kernel = raising(message)
+    text, (finding,) = failure(lambda: Meets(lambda job, x: kernel(x, job.scale)))
+    assert text.startswith(message)
+    assert finding.where == "scale"
+
+
+@pytest.mark.parametrize(
+    "message", ["shapes differ", "Input type (double) and bias type (float) should be the same"]
+)
+def test_other_errors_are_left_alone(message):
+    kernel = raising(message)
+    assert failure(lambda: Meets(lambda job, x: kernel(x))) == (message, [])
+
+
+def test_tensors_that_never_meet_the_models_are_quiet():
+    assert_sound(lambda: Meets(lambda job, x: x))
