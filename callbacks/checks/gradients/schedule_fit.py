@@ -1,0 +1,95 @@
+"""Whether a schedule's size shows that it was meant for another pace.
+
+Any schedule may be longer than the run, which may have been shortened. So a mere difference in
+length is no evidence, and a match with the run's length in the other unit is.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from lit_guide.callbacks.checks.gradients.schedule_sizes import Size
+
+# No warm-up takes this many epochs.
+_LONG_WARMUP = 50
+_SPENT = 1e-3
+# A factor closer to one than this was chosen for steps.
+_GENTLE_DECAY = 0.995
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How long the run is meant to be. What isn't known is infinite."""
+
+    epochs: float
+    steps: float
+    steps_per_epoch: float
+    batches: float
+
+
+def planned_run(trainer: Any) -> Plan:
+    """The only place where schedules meet the Trainer's settings."""
+    accumulation = trainer.accumulate_grad_batches
+    batches = trainer.num_training_batches
+    per_epoch = batches if batches == math.inf else max(1, math.ceil(batches / accumulation))
+    epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs
+    if 0 <= trainer.max_steps < epochs * per_epoch:
+        steps = trainer.max_steps
+        if per_epoch < math.inf:
+            epochs = math.ceil(steps / per_epoch)
+        return Plan(epochs, steps, per_epoch, steps * accumulation)
+    return Plan(epochs, epochs * per_epoch, per_epoch, epochs * batches)
+
+
+def matches(length: float, planned: float) -> bool:
+    """In a short run, a length that is merely close would often be so by chance."""
+    if not length or planned == math.inf:
+        return False
+    return planned - 1 <= length <= planned or (planned > 400 and abs(length / planned - 1) < 0.15)
+
+
+def sized_in_steps(size: Size, plan: Plan) -> str | None:
+    """For a schedule that advances by epoch, what shows that it counts steps."""
+    is_endless = plan.epochs == math.inf and plan.steps < math.inf
+    epochs = 1 if is_endless else plan.epochs
+    if size.length > 2 * epochs:
+        fits_steps = matches(size.length, plan.steps) or matches(size.length, plan.batches)
+        if fits_steps or (size.counts_steps and size.length >= min(plan.steps, 10 * epochs) / 2):
+            return f"it lasts {size.length} steps"
+    if size.warmup > epochs:
+        is_telling = size.warmup >= _LONG_WARMUP or _counts_batches(size.warmup, plan)
+        if size.counts_steps or is_telling:
+            return f"it rises for {size.warmup} steps"
+    if size.drops and all(drop > epochs and _counts_batches(drop, plan) for drop in size.drops):
+        return f"it first falls after {size.drops[0]} steps"
+    return None
+
+
+def sized_in_epochs(size: Size, plan: Plan) -> str | None:
+    """For a schedule that advances by step, what shows that it counts epochs."""
+    if size.counts_steps and not matches(size.length, plan.epochs):
+        return None
+    if plan.epochs == math.inf or plan.steps < 3 * plan.epochs:
+        return None
+    # One that lasts an epoch may be restarted, or be meant to swing.
+    if 0 < size.length <= plan.epochs and size.length != plan.steps_per_epoch:
+        return f"it ends after {size.length} advances"
+    if size.drops and size.drops[-1] > plan.epochs:
+        return None
+    if size.drops and size.decay == 1:
+        return f"it makes its last drop after {size.drops[-1]} advances"
+    if (
+        plan.steps < math.inf
+        and 0 < size.decay < _GENTLE_DECAY
+        and size.decay ** (plan.steps / 2) < _SPENT
+    ):
+        return f"it takes the rate below {_SPENT:g} of its start before half of the run"
+    return None
+
+
+def _counts_batches(mark: int, plan: Plan) -> bool:
+    """Whether it is whole epochs or quarters of the run in steps, and no usual number of epochs."""
+    if mark > plan.steps or plan.steps == math.inf or (mark % 5 == 0 and mark <= 300):
+        return False
+    in_epochs = plan.steps_per_epoch >= 4 and mark % plan.steps_per_epoch == 0
+    return in_epochs or 4 * mark % plan.steps == 0

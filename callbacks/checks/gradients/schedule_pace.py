@@ -1,0 +1,89 @@
+"""Finds a run's schedulers, and counts how each advances."""
+
+import gc
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils.data import DataLoader, Dataset
+
+from lit_guide.callbacks._guard.attributes import Search, attributes_of, helpers_of
+from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks.checks.gradients.schedule_sizes import parts_of
+
+
+class Pace:
+    """One scheduler's advances, beside the batches, updates and epochs that they came in.
+
+    Attributes:
+        config: Lightning's entry for it, if it has one.
+        doubles: How often it advanced several times with no update in between.
+        was_reset: Whether it ever went back.
+    """
+
+    def __init__(self, scheduler: Any, name: str, config: Any) -> None:
+        self.scheduler = scheduler
+        self.name = name
+        self.config = config
+        self.optimizer = unwrapped(scheduler.optimizer)
+        self.advances = self.batches = self.updates = self.epochs = self.doubles = 0
+        self.was_reset = False
+        # A ChainedScheduler keeps no count of its own.
+        self._counter = scheduler if hasattr(scheduler, "last_epoch") else parts_of(scheduler)[0]
+        self._position, self._calls = self._read()
+        self._updates_before = 0
+
+    def catch_up(self) -> None:
+        position, calls = self._read()
+        jump, updates = position - self._position, self.updates - self._updates_before
+        # One call may set the position, and a long jump is a fast-forward after a resume.
+        if max(1, updates) < jump <= 3 * max(1, updates) and calls - self._calls != 1:
+            self.doubles += 1
+        self.was_reset |= jump < 0
+        self.advances += max(0, jump)
+        self._position, self._calls, self._updates_before = position, calls, self.updates
+
+    def _read(self) -> tuple[int, int]:
+        return self._counter.last_epoch, getattr(self._counter, "_step_count", 0)
+
+
+def unwrapped(optimizer: Any) -> Any:
+    is_wrapper = any(base.__name__ == "LightningOptimizer" for base in type(optimizer).__mro__)
+    return optimizer.optimizer if is_wrapper else optimizer
+
+
+def find_schedulers(run: Run) -> list[tuple[Any, str, Any]]:
+    """Those that Lightning knows and those kept by hand, each with its name and its config."""
+    found = {
+        id(config.scheduler): (config.scheduler, type(config.scheduler).__name__, config)
+        for config in run.trainer.lr_scheduler_configs
+    }
+    search = Search(
+        lambda value: issubclass(type(value), LRScheduler),
+        closed=(LRScheduler, Dataset, DataLoader),
+        seen=[run.module],
+    )
+    for attribute in attributes_of([("", run.module), *helpers_of(run.trainer)]):
+        for way, scheduler in search.within(attribute.value):
+            name = f"{attribute.path}{''.join(way)} ({type(scheduler).__name__})"
+            found.setdefault(id(scheduler), (scheduler, name, None))
+    parts = {id(part) for scheduler, _, _ in found.values() for part in parts_of(scheduler)}
+    return [entry for key, entry in found.items() if key not in parts]
+
+
+def has_a_pace(scheduler: Any) -> bool:
+    counts = hasattr(scheduler, "last_epoch") or bool(parts_of(scheduler))
+    is_plateau = isinstance(scheduler, ReduceLROnPlateau) or hasattr(scheduler, "patience")
+    return counts and hasattr(scheduler, "optimizer") and not is_plateau
+
+
+def lost_its_scheduler(optimizer: Optimizer) -> bool:
+    """Whether a scheduler was built for it and none has advanced. Ask only with other evidence."""
+    # Torch's schedulers leave both marks.
+    was_scheduled = hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    if not was_scheduled or "initial_lr" not in optimizer.param_groups[0]:
+        return False
+    holders = (
+        vars(h) if issubclass(type(h), LRScheduler) else h for h in gc.get_referrers(optimizer)
+    )
+    return not any(type(fields) is dict and fields.get("last_epoch") for fields in holders)

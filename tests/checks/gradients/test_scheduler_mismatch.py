@@ -1,0 +1,159 @@
+"""The rule scheduler-mismatch: each fault beside its sound twin, and what must stay quiet."""
+
+from functools import partial
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from torch.optim import lr_scheduler as lr
+from torch.utils.data import DataLoader
+
+from lit_guide import ClassificationModule
+from lit_guide.callbacks import Guard
+from tests.checks.jobs import Job, assert_named, assert_sound
+from tests.helpers import blobs, mlp, quiet_trainer
+
+RULE = "scheduler-mismatch"
+
+
+class Scheduled(Job):
+    def __init__(self, build, interval="epoch", **config):
+        super().__init__()
+        self.build, self.config = build, {"interval": interval, **config}
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [{"scheduler": self.build(optimizer), **self.config}]
+
+
+class Manual(Scheduled):
+    """Updates at every `window`th batch, and advances at every `every`th."""
+
+    def __init__(self, build, every, window=1):
+        super().__init__(build)
+        self.automatic_optimization = False
+        self.every, self.window = every, window
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        if (batch_idx + 1) % self.window == 0:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+        if (batch_idx + 1) % self.every == 0:
+            self.lr_schedulers().step()
+
+
+def cosine(length):
+    return partial(lr.CosineAnnealingLR, T_max=length)
+
+
+def warm_then_cosine(optimizer):
+    parts = [lr.LinearLR(optimizer, total_iters=4), lr.CosineAnnealingLR(optimizer, 20)]
+    return lr.SequentialLR(optimizer, parts, [4])
+
+
+def hugging_face_formula(step, *, num_warmup_steps, num_training_steps):
+    return min(step / num_warmup_steps, 1 - step / num_training_steps)
+
+
+IN_STEPS = {
+    "one cycle": partial(lr.OneCycleLR, max_lr=0.1, total_steps=24),
+    "cosine": cosine(24),
+    "sequential": warm_then_cosine,
+    "formula": partial(lr.LambdaLR, lr_lambda=lambda step: 1 - step / 24),
+    "warm-up": partial(lr.LambdaLR, lr_lambda=lambda step: min(1, (step + 1) / 100)),
+    "hugging face": partial(
+        lr.LambdaLR,
+        lr_lambda=partial(hugging_face_formula, num_warmup_steps=4, num_training_steps=24),
+    ),
+    "milestones": partial(lr.MultiStepLR, milestones=[12, 18]),
+}
+IN_EPOCHS = {
+    "cosine": cosine(3),
+    "drops": partial(lr.StepLR, step_size=1, gamma=0.5),
+    "milestones": partial(lr.MultiStepLR, milestones=[1, 2]),
+    "formula": partial(lr.LambdaLR, lr_lambda=lambda epoch: max(0, 1 - epoch / 3)),
+}
+
+
+@pytest.mark.parametrize("kind", IN_STEPS)
+def test_a_schedule_sized_in_steps_must_advance_by_step(kind):
+    assert_named(RULE, lambda: Scheduled(IN_STEPS[kind]), where="once an epoch")
+    assert_sound(lambda: Scheduled(IN_STEPS[kind], "step"))
+
+
+@pytest.mark.parametrize("kind", IN_EPOCHS)
+def test_a_schedule_sized_in_epochs_must_advance_by_epoch(kind):
+    assert_named(RULE, lambda: Scheduled(IN_EPOCHS[kind], "step"), where="every step")
+    assert_sound(lambda: Scheduled(IN_EPOCHS[kind]))
+
+
+@pytest.mark.parametrize(
+    ("length", "window", "wrong", "right", "seen"),
+    [
+        (24, 1, 99, 1, "never"),
+        (24, 1, 8, 1, "an epoch"),
+        (3, 1, 1, 8, "step"),
+        (6, 4, 1, 4, "batch"),
+    ],
+)
+def test_the_pace_is_measured_under_manual_optimization(length, window, wrong, right, seen):
+    assert_named(RULE, lambda: Manual(cosine(length), wrong, window), where=seen)
+    assert_sound(lambda: Manual(cosine(length), right, window))
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_scheduler_that_lightning_never_got_is_named(is_kept):
+    class Forgets(Job):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = lr.StepLR(optimizer, 1)
+            self.extras = {"scheduler": scheduler if is_kept else None}
+            return optimizer
+
+    assert_named(RULE, Forgets, where="never")
+
+
+def test_a_callback_that_steps_as_well_as_lightning_is_named():
+    class EachEpoch(pl.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            module.lr_schedulers().step()
+
+    class Late(pl.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            if trainer.current_epoch == 2:
+                module.lr_schedulers().step()
+
+    assert_named(RULE, lambda: Scheduled(cosine(3)), where="twice", callbacks=[EachEpoch()])
+    assert_named(RULE, lambda: Scheduled(cosine(24), "step"), where="twice", callbacks=[Late()])
+
+
+QUIET = {
+    "plateau": (lambda: Scheduled(lr.ReduceLROnPlateau, monitor="val_loss"), {}),
+    "restarts": (lambda: Scheduled(partial(lr.CosineAnnealingWarmRestarts, T_0=3), "step"), {}),
+    "fewer epochs": (lambda: Scheduled(cosine(100)), {}),
+    "fewer steps": (lambda: Scheduled(cosine(3)), {"max_steps": 6}),
+    "fewer batches": (lambda: Scheduled(cosine(24), "step"), {"limit_train_batches": 2}),
+    "frequency": (lambda: Scheduled(cosine(3), "step", frequency=8), {}),
+    "not yet due": (lambda: Scheduled(cosine(3), frequency=5), {}),
+    "accumulation": (lambda: Scheduled(cosine(12), "step"), {"accumulate_grad_batches": 2}),
+}
+
+
+@pytest.mark.parametrize("kind", QUIET)
+def test_plateaus_restarts_and_shortened_runs_are_quiet(kind):
+    build, options = QUIET[kind]
+    assert_sound(build, **options)
+
+
+@pytest.mark.parametrize(
+    "scheduler", [None, lr.ReduceLROnPlateau, cosine(3), partial(lr.OneCycleLR, max_lr=0.1)]
+)
+def test_the_bases_with_their_warm_up_draw_no_finding(scheduler):
+    guard = Guard(select=[RULE, "retained-graph", "stray-tensor", "mutable-default"])
+    module = ClassificationModule(
+        mlp(), 3, optimizer=torch.optim.Adam, scheduler=scheduler, warmup_steps=12
+    )
+    loader = DataLoader(blobs(64), batch_size=8)
+    quiet_trainer(callbacks=[guard], max_epochs=3).fit(module, loader, loader)
+    assert not guard.findings
