@@ -1,0 +1,130 @@
+"""Turning a batch into one number per sample and tensor, the same in every process."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, is_dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_MOST_COLUMNS = 1024
+_MOST_LEAVES = 12
+_MOST_KEPT = 16384
+_WEIGHTS = np.random.default_rng(0).integers(2**64, size=_MOST_COLUMNS + 1, dtype=np.uint64) | 1
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass
+class Leaf:
+    """One tensor of a batch. Both arrays have a row per sample; `values` may view the batch."""
+
+    shape: tuple[int, ...]
+    values: np.ndarray
+    prints: np.ndarray
+
+
+class Tally:
+    """Counts fingerprints. Once full it keeps the lowest, so all tallies keep the same samples."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[int] = Counter()
+        self.ceiling = 2**64
+
+    def add(self, prints: np.ndarray) -> None:
+        kept = prints if self.ceiling == 2**64 else prints[prints < self.ceiling]
+        self.counts.update(kept.tolist())
+        while len(self.counts) > _MOST_KEPT:
+            self.ceiling //= 2
+            self.counts = Counter({k: n for k, n in self.counts.items() if k < self.ceiling})
+
+
+def tensors_in(batch: Any, path: str = "batch", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
+    """The dense tensors and numeric arrays that could have a row per sample, with their paths."""
+    if isinstance(batch, np.ndarray):
+        if batch.dtype.kind in "biuf" and batch.dtype.isnative and batch.ndim and batch.size:
+            yield path, torch.from_numpy(np.require(batch, requirements=["C", "W"]))
+    elif isinstance(batch, Tensor):
+        is_dense = batch.layout == torch.strided and not batch.is_nested
+        if is_dense and not (batch.is_meta or batch.is_quantized) and batch.ndim and batch.numel():
+            yield path, batch
+    elif depth:
+        for key, item in islice(_items(batch), 2 * _MOST_LEAVES):
+            yield from tensors_in(item, f"{path}[{key!r}]", depth - 1)
+
+
+def _items(batch: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(batch, list | tuple):
+        return enumerate(batch)
+    if isinstance(batch, Mapping):
+        return iter(batch.items())
+    if is_dataclass(batch):
+        return ((name, getattr(batch, name, None)) for name in batch.__dataclass_fields__)
+    return iter(getattr(batch, "__dict__", {}).items())
+
+
+def leaves_of(batch: Any) -> dict[str, Leaf]:
+    return {path: leaf_of(tensor) for path, tensor in islice(tensors_in(batch), _MOST_LEAVES)}
+
+
+def leaf_of(tensor: Tensor) -> Leaf:
+    """A weighted sum of each row's bits, which padding with zeros leaves as it is."""
+    rows, size = tensor, tensor.shape[0]
+    if rows.is_complex():
+        rows = torch.view_as_real(rows.detach().resolve_conj())
+    whole = None
+    if rows.numel() > size * _MOST_COLUMNS:
+        rows = rows.detach().reshape(size, -1)
+        # An integer sum is exact in any order, and tells sparse rows apart between the columns.
+        bits = rows.contiguous().view(_INTEGERS[rows.element_size()])
+        whole = bits.sum(1, dtype=bits.dtype).cpu().numpy().astype(np.uint64) * _WEIGHTS[-1]
+        rows = rows[:, :: (rows.shape[1] // _MOST_COLUMNS + 1) | 1]
+    if rows.dtype != torch.float32 and rows.is_floating_point():
+        rows = rows.detach().float()
+    values = rows.numpy(force=not rows.is_cpu or rows.requires_grad).reshape(size, -1)
+    words = values.view(np.uint32) if values.dtype.kind == "f" else values
+    prints = words.astype(np.uint64).dot(_WEIGHTS[: words.shape[1]])
+    return Leaf(tuple(tensor.shape[1:]), values, prints if whole is None else prints + whole)
+
+
+def input_path(leaves: dict[str, Leaf]) -> str:
+    """The widest tensor that differs between samples is taken for the input."""
+
+    def rank(path: str) -> tuple[bool, bool, int, bool]:
+        leaf = leaves[path]
+        width = leaf.values.shape[1]
+        varies = len(leaf.prints) == 1 or len(set(leaf.prints.tolist())) > 1
+        return varies and width > 1, "mask" not in path, width, leaf.values.dtype.kind == "f"
+
+    return max(leaves, key=rank)
+
+
+def is_continuous(rows: np.ndarray) -> bool:
+    return rows.dtype.kind == "f" and bool((rows != rows.round()).any())
+
+
+def has_many_possible_values(rows: np.ndarray) -> bool:
+    """Whether two samples like these would almost never be equal by chance."""
+    rows = np.stack(list({row.tobytes(): row for row in rows[:32]}.values()))
+    pairs = len(rows) * (len(rows) - 1)
+    if len(rows) < 4:
+        return False
+    agreement = ((rows[:, None] == rows[None]).sum((0, 1)) - len(rows)) / pairs
+    rarest = 2.0**-24 if is_continuous(rows) else 1 / pairs
+    return bool(-np.log2(np.maximum(agreement, rarest)).sum() >= 32)
+
+
+def is_irregular(prints: np.ndarray) -> bool:
+    """Whether a sequence is too erratic to recur by chance, unlike a count, a cycle or runs."""
+    steps = np.diff(prints[:128])
+    if np.count_nonzero(steps) < 12 or max(Counter(steps.tolist()).values()) > 0.75 * len(steps):
+        return False
+    return not any((steps[p:] == steps[:-p]).all() for p in range(1, len(steps) * 2 // 3))
+
+
+def begin_alike(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two sequences agree as far as both go, and not by chance."""
+    size = min(len(first), len(second))
+    return np.array_equal(first[:size], second[:size]) and is_irregular(first[:size])

@@ -1,0 +1,123 @@
+"""What a loader's dataset, transforms and functions hold, and which names their code uses."""
+
+import io
+import random
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from lit_guide.callbacks.checks.data.structure import attributes, dataset_of, length, name_of
+
+GENERATORS = (np.random.RandomState, np.random.Generator, random.Random, torch.Generator)
+_MOST_OBJECTS = 400
+_FRAMEWORKS = ("torch", "numpy", "lightning", "pytorch_lightning", "builtins", "typing", "abc")
+_DRAWS = re.compile(
+    r"rand|rng|normal(?!i)|uniform|choice|bernoulli|multinomial|shuffle|permutation"
+)
+_SEEDS = re.compile(r"^(manual_)?seed(_everything)?$|^(default_rng|RandomState|Random|Generator)$")
+
+
+@dataclass
+class Holdings:
+    """Found by following attributes, closures and globals from a loader.
+
+    Attributes:
+        generators: Random generators, by a path such as "Noisy.transform.rng".
+        names: Those in the code that may run while samples are read.
+        has_samples: Whether data is stored, as opposed to made up at each read.
+        is_shared: Whether a read in another process might move a file's position or a counter.
+    """
+
+    generators: dict[str, Any] = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)
+    has_samples: bool = False
+    is_shared: bool = False
+
+    @property
+    def may_draw(self) -> bool:
+        return bool(self.generators) or any(map(_DRAWS.search, self.names))
+
+    @property
+    def may_seed(self) -> bool:
+        return any(map(_SEEDS.search, self.names))
+
+
+def holdings_of(loader: Any) -> Holdings:
+    found = Holdings()
+    dataset = dataset_of(loader)
+    functions = [(name, attributes(loader).get(name)) for name in ("collate_fn", "worker_init_fn")]
+    queue = deque([(name_of(loader), dataset), *functions])
+    seen: dict[int, Any] = {}
+    enough = min(length(dataset) or 16, 16)
+    while queue and len(seen) < _MOST_OBJECTS:
+        path, value = queue.popleft()
+        if id(value) in seen or isinstance(value, str | int | float | ModuleType | type | None):
+            continue
+        seen[id(value)] = value
+        if isinstance(value, GENERATORS):
+            found.generators[path] = value
+        elif isinstance(value, io.IOBase) or _package(type(value)) == "multiprocessing":
+            found.is_shared = True
+        elif isinstance(value, torch.Tensor | np.ndarray):
+            found.has_samples |= value.ndim > 1 and len(value) >= enough
+            if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+                found.is_shared |= value.is_cpu and value.ndim < 2 and value.is_shared()
+        else:
+            if isinstance(value, list) and len(value) >= enough:
+                found.has_samples |= not isinstance(value[0], int | float)
+            queue.extend(_held_by(value, path, found.names))
+    return found
+
+
+def _package(value: Any) -> str:
+    return str(getattr(value, "__module__", "")).partition(".")[0]
+
+
+def _held_by(value: Any, path: str, names: set[str]) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list | tuple):
+        yield from ((f"{path}[{number}]", item) for number, item in enumerate(value[:12]))
+    elif isinstance(value, dict):
+        yield from ((f"{path}[{key!r}]", item) for key, item in islice(value.items(), 12))
+    elif isinstance(value, partial):
+        yield from ((path, item) for item in (value.func, value.args, value.keywords))
+    elif isinstance(value, MethodType):
+        yield from ((path, value.__func__), (path, value.__self__))
+    elif isinstance(value, FunctionType):
+        if _package(value) not in _FRAMEWORKS:
+            yield from _used_by(value, names)
+    # A Trainer or a LightningModule leads to everything else in the run.
+    elif not any(kind.__name__ in ("Trainer", "LightningModule") for kind in type(value).__mro__):
+        yield from ((f"{path}.{name}", item) for name, item in attributes(value).items())
+        for kind in type(value).__mro__:
+            if _package(kind) not in _FRAMEWORKS:
+                for name, item in vars(kind).items():
+                    if name != "__init__" and isinstance(item, (FunctionType, *GENERATORS)):
+                        yield f"{path}.{name}", item
+
+
+def _used_by(function: FunctionType, names: set[str]) -> Iterator[tuple[str, Any]]:
+    code = function.__code__
+    used = list(_names_in(code))
+    names.update(used, code.co_freevars)
+    yield from ((name, function.__globals__.get(name)) for name in used)
+    yield function.__name__, function.__defaults__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:
+            continue
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)

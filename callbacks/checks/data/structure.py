@@ -1,0 +1,189 @@
+"""What a loader's attributes show, without reading a sample or advancing a sampler."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
+
+from lit_guide.callbacks.checks.data.fingerprints import Leaf, leaf_of, tensors_in
+
+_MOST_INDICES = 2**21
+_MOST_STORED_VALUES = 2**21
+_MOST_STORED_ROWS = 2**16
+
+
+@dataclass(frozen=True)
+class Part:
+    """The samples that a loader takes from one innermost dataset."""
+
+    dataset: Any
+    indices: np.ndarray
+
+
+def dataset_of(loader: Any) -> Any:
+    return loader.dataset if isinstance(loader, DataLoader) else loader
+
+
+def name_of(loader: Any) -> str:
+    dataset = dataset_of(loader)
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    return type(dataset).__name__
+
+
+def workers_of(loader: Any) -> int:
+    return loader.num_workers if isinstance(loader, DataLoader) else 0
+
+
+def is_stream(loader: Any) -> bool:
+    return not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset)
+
+
+def length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def attributes(holder: Any) -> dict[str, Any]:
+    """Unlike `getattr`, this runs no property, which might open a file."""
+    return getattr(holder, "__dict__", {})
+
+
+def sampler_of(loader: Any) -> Any:
+    """What decides the order: the sampler, a batch sampler of the user's, or None for a stream."""
+    if is_stream(loader):
+        return None
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return sampler.sampler if type(sampler) is BatchSampler else sampler
+
+
+def is_in_order(sampler: Any) -> bool:
+    kind = type(sampler)
+    return kind is SequentialSampler or (kind is DistributedSampler and not sampler.shuffle)
+
+
+def is_permutation(sampler: Any) -> bool:
+    if type(sampler) is RandomSampler:
+        return not sampler.replacement and len(sampler) == len(sampler.data_source)
+    kind = type(sampler)
+    return kind is SubsetRandomSampler or (kind is DistributedSampler and sampler.shuffle)
+
+
+def unwrapped(sampler: Any) -> Any:
+    """The user's sampler, which Lightning wraps to share it among ranks."""
+    if type(sampler).__name__ != "DistributedSamplerWrapper":
+        return sampler
+    return next(iter(attributes(sampler.dataset).values()))
+
+
+def parts_of(loader: Any) -> list[Part]:
+    """Follows samplers, Subsets, concatenations and wrappers. Empty where they can't be told."""
+    sampler = unwrapped(sampler_of(loader))
+    size = None if sampler is None else length(loader.dataset)
+    if not size or size > _MOST_INDICES:
+        return []
+    chosen = sampler.indices if type(sampler) is SubsetRandomSampler else sampler
+    if (indices := _as_indices(chosen)) is not None:
+        return _follow(loader.dataset, indices)
+    if type(sampler) is WeightedRandomSampler:
+        return _follow(loader.dataset, sampler.weights.nonzero().flatten().cpu().numpy())
+    is_whole = type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
+    return _follow(loader.dataset, np.arange(size)) if is_whole else []
+
+
+def _as_indices(value: Any) -> np.ndarray | None:
+    if isinstance(value, torch.Tensor):
+        value = value.numpy(force=True)
+    if not isinstance(value, list | tuple | range | np.ndarray) or not length(value):
+        return None
+    if len(value) > _MOST_INDICES or not isinstance(value[0], int | np.integer):
+        return None
+    indices = np.asarray(value)
+    return indices if indices.dtype.kind in "iu" else None
+
+
+def _follow(dataset: Any, indices: np.ndarray, depth: int = 8) -> list[Part]:
+    size = length(dataset)
+    if not size or not depth or not len(indices) or indices.max() >= size:
+        return []
+    indices = indices % size
+    if type(dataset) is ConcatDataset:
+        ends = dataset.cumulative_sizes
+        return [
+            part
+            for inner, start, end in zip(dataset.datasets, [0, *ends], ends, strict=False)
+            for part in _follow(inner, indices[(start <= indices) & (indices < end)] - start)
+        ]
+    held = attributes(dataset)
+    inner = [value for value in held.values() if isinstance(value, Dataset)]
+    if len(inner) == 1 or isinstance(dataset, Subset):
+        source = held.get("dataset", inner[0] if inner else None)
+        chosen = _as_indices(held.get("indices"))
+        if chosen is not None and len(chosen) == size:
+            return _follow(source, chosen[indices], depth - 1)
+        if length(source) == size and not isinstance(dataset, Subset):
+            return _follow(source, indices, depth - 1)
+    return [Part(dataset, indices)]
+
+
+def stored_arrays(dataset: Any) -> dict[str, Any]:
+    """The arrays in memory that have one row per sample. A stream's length may be unknown."""
+    held = attributes(dataset)
+    if isinstance(dataset, TensorDataset):
+        held = {f"tensors[{number}]": tensor for number, tensor in enumerate(dataset.tensors)}
+    size = length(dataset)
+    return {
+        name: value
+        for name, value in held.items()
+        if type(value) in (torch.Tensor, np.ndarray) and value.ndim and size in (None, len(value))
+    }
+
+
+def stored_inputs(dataset: Any) -> Any:
+    """The array that the inputs come from, if there is no doubt which."""
+    tables = [array for array in stored_arrays(dataset).values() if array.ndim > 1]
+    return tables[0] if len(tables) == 1 or (tables and type(dataset) is TensorDataset) else None
+
+
+def stored_rows(dataset: Any, indices: np.ndarray | None = None) -> Leaf | None:
+    """Fingerprints of the inputs as they are before any transform, unless there are too many."""
+    table = stored_inputs(dataset)
+    if table is None:
+        return None
+    rows = len(table if indices is None else indices)
+    if rows > _MOST_STORED_ROWS or rows * np.prod(table.shape[1:]) > _MOST_STORED_VALUES:
+        return None
+    if next(tensors_in(table), None) is None:
+        return None
+    return leaf_of(next(tensors_in(table if indices is None else table[indices]))[1])
+
+
+def rows_behind(loader: Any) -> Leaf | None:
+    """The stored inputs of a dataset or stream, or of the TensorDataset that it holds."""
+    dataset = dataset_of(loader)
+    inner = [value for value in attributes(dataset).values() if isinstance(value, TensorDataset)]
+    return stored_rows(inner[0] if inner else dataset)
+
+
+def stored_digest(loader: Any) -> int | None:
+    """Equal for loaders that take the same rows from equal arrays."""
+    rows = [stored_rows(part.dataset, part.indices[:256]) for part in parts_of(loader)[:8]]
+    known = tuple(tuple(leaf.prints.tolist()) for leaf in rows if leaf is not None)
+    return hash(known) if known else None
