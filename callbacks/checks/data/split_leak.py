@@ -1,0 +1,188 @@
+"""The rule split-leak."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from typing_extensions import override
+
+from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks.checks.data import structure
+from lit_guide.callbacks.checks.data.batches import Batches, Pass
+from lit_guide.callbacks.checks.data.fingerprints import (
+    Tally,
+    has_many_possible_values,
+    is_continuous,
+)
+from lit_guide.callbacks.checks.data.holdings import holdings_of
+
+if TYPE_CHECKING:
+    from lit_guide.callbacks._guard.run import Run
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Inputs that would not be equal by chance."""
+
+    tally: Tally
+    is_continuous: bool
+
+
+# A `test` after `fit` is a run of its own. Only fingerprints outlive the `fit`, and not its data.
+_TRAINED_ON: WeakKeyDictionary[Any, list[_Rows]] = WeakKeyDictionary()
+
+
+class SplitLeak(Check):
+    """Evaluation samples also occur in training.
+
+    Why it matters:
+        The model is scored on samples that it has learned by heart. Scores are too good, and
+        overfitting looks like progress.
+
+    Failing:
+        data = samples(64)
+        train = DataLoader(data, batch_size=8, shuffle=True)
+        val = DataLoader(torch.utils.data.Subset(data, range(48, 64)), batch_size=8)
+        fit(Base(), train, val)
+
+    Fixed:
+        train, val = torch.utils.data.random_split(samples(64), [48, 16])
+        fit(Base(), DataLoader(train, batch_size=8, shuffle=True), DataLoader(val, batch_size=8))
+
+    Stays quiet on:
+        Inputs with few possible values, `overfit_batches`, fewer than 1% of equal rows, one graph
+        that masks split, and neuralforecast, whose models cut the split from whole series. A
+        loader of training samples beside a clean one gets a hint, as does Lightning's demo data.
+
+    Known false alarms and misses:
+        It warns when a model splits its batches by itself. It misses near copies, such as
+        overlapping windows, and copies that are read from disk and then augmented.
+    """
+
+    rule = "split-leak"
+    commands = ("fit", "validate", "test")
+
+    def __init__(self, run: "Run") -> None:
+        super().__init__(run)
+        self._batches = self.observer(Batches)
+        self._training: list[Pass] = []
+        self._evaluation: list[Pass] = []
+
+    @override
+    def on_start(self) -> None:
+        packages = {kind.__module__.partition(".")[0] for kind in type(self.run.module).__mro__}
+        if self.run.command == "fit":
+            _TRAINED_ON.pop(self.run.module, None)
+        if self.run.trainer.overfit_batches or "neuralforecast" in packages:
+            self.retire()
+
+    @override
+    def on_train_epoch_end(self) -> None:
+        if _has_new_loaders(self._batches.training, self._training):
+            self._training = self._batches.training
+            self._compare(self._training, has_new_rows=True)
+
+    @override
+    def on_eval_end(self) -> None:
+        if self.run.trainer.sanity_checking:
+            return
+        if _has_new_loaders(self._batches.evaluation, self._evaluation):
+            self._evaluation = self._batches.evaluation
+            # A first epoch may be long or endless, so what it has shown so far is compared too.
+            self._compare(self._training or self._batches.training, not self._training)
+
+    def _compare(self, training: list[Pass], has_new_rows: bool) -> None:
+        if training and has_new_rows:
+            _TRAINED_ON[self.run.module] = [rows for p in training for rows in _rows_of(p)]
+        leaks = [self._leak(reading, training) for reading in self._evaluation]
+        for reading, share in zip(self._evaluation, leaks, strict=True):
+            if share:
+                self._report(reading, share, is_meant=share > 0.99 and not all(leaks))
+
+    def _leak(self, reading: Pass, training: list[Pass]) -> float:
+        """The share of this loader's samples that training has too."""
+        is_one_graph = len(reading.sizes) == 1 and not (
+            (structure.attributes(reading.loader).get("batch_size") or 0) > 1
+        )
+        if is_one_graph:
+            return 0.0
+        trained_on = _TRAINED_ON.get(self.run.module, [])
+        shares = [_equal_share(seen, rows) for rows in _rows_of(reading) for seen in trained_on]
+        shares += [_index_share(other.loader, reading) for other in training]
+        return max(shares, default=0.0)
+
+    def _report(self, reading: Pass, share: float, is_meant: bool) -> None:
+        name = structure.name_of(reading.loader)
+        # The sanity check's draws are undone, so BoringModel draws the same set twice.
+        is_demo = ".demos." in type(structure.dataset_of(reading.loader)).__module__
+        split = "test" if self.run.command == "test" else "validation"
+        self.report(
+            name,
+            f"About {max(share, 0.01):.0%} of the {split} samples checked in {name} also occur "
+            f"in training, at step {self.run.step}.\n"
+            "The scores reward memorizing, so they are too good and hide overfitting.",
+            "split once, into parts that don't overlap, and only then oversample or augment.",
+            severity="hint" if is_meant or is_demo else None,
+        )
+
+
+def _has_new_loaders(passes: list[Pass], known: list[Pass]) -> bool:
+    is_new = [id(reading.loader) for reading in passes] != [id(reading.loader) for reading in known]
+    return is_new and not any(reading.is_glance for reading in passes)
+
+
+def _rows_of(reading: Pass) -> list[_Rows]:
+    """The inputs as delivered, and as stored, which is before augmentation."""
+    found = []
+    specimen = reading.specimen
+    if specimen is not None and has_many_possible_values(specimen):
+        found.append(_Rows(reading.tally, is_continuous(specimen)))
+    parts = structure.parts_of(reading.loader)[:8]
+    leaves = [structure.stored_rows(part.dataset, part.indices) for part in parts]
+    stored = [leaf for leaf in leaves if leaf is not None]
+    if stored and has_many_possible_values(stored[0].values):
+        tally = Tally()
+        tally.add(np.concatenate([leaf.prints for leaf in stored]))
+        found.append(_Rows(tally, is_continuous(stored[0].values[:32])))
+    return found
+
+
+def _equal_share(training: _Rows, evaluation: _Rows) -> float:
+    seen, ceiling = training.tally.counts, training.tally.ceiling
+    scored = {key: count for key, count in evaluation.tally.counts.items() if key < ceiling}
+    equal = scored.keys() & seen.keys()
+    if len(equal) < 2:
+        return 0.0
+    share = sum(scored[key] for key in equal) / sum(scored.values())
+    unique = sum(count == 1 for count in seen.values())
+    if evaluation.is_continuous:
+        # Unless they come from a small table of prototypes, equal real numbers are copies.
+        is_leak = unique >= 12 or len(seen) >= 32
+    else:
+        # Discrete inputs may follow a few patterns, which then repeat within training as well.
+        is_leak = len(equal) >= 4 and 1 - unique / seen.total() <= share / 8
+    return share if is_leak and share >= 0.01 else 0.0
+
+
+def _index_share(training_loader: Any, reading: Pass) -> float:
+    """The share of samples that both loaders take from the same places of the same dataset."""
+    parts = structure.parts_of(reading.loader)
+    trained: dict[int, list[np.ndarray]] = {}
+    for part in structure.parts_of(training_loader):
+        trained.setdefault(id(part.dataset), []).append(part.indices)
+    shared = [part for part in parts if id(part.dataset) in trained]
+    equal = sum(
+        int(np.isin(part.indices, np.concatenate(trained[id(part.dataset)])).sum())
+        for part in shared
+    )
+    if not equal:
+        return 0.0
+    # One dataset may serve both sides if it makes its samples up, or has few possible ones.
+    holdings, specimen = holdings_of(reading.loader), reading.specimen
+    is_made_up = holdings.may_draw and not holdings.has_samples
+    is_subset = any(len(part.indices) < len(part.dataset) for part in shared)
+    is_varied = specimen is not None and has_many_possible_values(specimen)
+    if is_made_up or not (is_subset or is_varied):
+        return 0.0
+    return equal / sum(len(part.indices) for part in parts)

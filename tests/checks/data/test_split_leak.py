@@ -1,0 +1,110 @@
+import pytest
+import torch
+from lightning.pytorch.demos.boring_classes import BoringModel
+from torch.utils.data import ConcatDataset, Subset, SubsetRandomSampler, TensorDataset, random_split
+
+from lit_guide.callbacks import Guard
+from tests.checks.data.loading import (
+    Nested,
+    Noisy,
+    OnlyTests,
+    Stream,
+    job,
+    loader,
+    nested,
+    shuffled,
+)
+from tests.checks.jobs import Job, assert_named, assert_sound
+from tests.helpers import blobs, quiet_trainer
+
+RULE = "split-leak"
+DATA = blobs(96)
+
+
+def split(train, val, **options):
+    return job(lambda: shuffled(train), lambda: loader(val), **options)
+
+
+def test_subsets_that_share_one_index_are_named():
+    assert_named(RULE, split(Subset(DATA, range(65)), Subset(DATA, range(64, 96))))
+    assert_sound(split(Subset(DATA, range(64)), Subset(DATA, range(64, 96))))
+
+
+def test_samplers_that_overlap_are_named():
+    def build(start):
+        return job(
+            lambda: loader(DATA, sampler=SubsetRandomSampler(range(64))),
+            lambda: loader(DATA, sampler=SubsetRandomSampler(range(start, 96))),
+        )
+
+    assert_named(RULE, build(56))
+    assert_sound(build(64))
+
+
+def test_oversampling_before_the_split_is_named():
+    rows = torch.cat([torch.arange(48), torch.arange(12).repeat(4)])
+    assert_named(RULE, split(*random_split(TensorDataset(*DATA[rows]), [64, 32])))
+    train, val = random_split(DATA, [64, 32])
+    assert_sound(split(ConcatDataset([train, Subset(train, range(16))]), val))
+
+
+def test_a_leak_behind_augmentation_is_named():
+    assert_named(RULE, split(Noisy(), TensorDataset(*blobs(64)[40:])))
+    assert_sound(split(Noisy(), blobs(32, seed=1)))
+
+
+def test_streams_of_nested_batches_are_compared():
+    def build(start):
+        train, val = Stream(Subset(DATA, range(64))), Stream(Subset(DATA, range(start, 96)))
+        return job(lambda: nested(train), lambda: nested(val), Nested)
+
+    assert_named(RULE, build(48))
+    assert_sound(build(64))
+
+
+def test_validation_data_that_joins_training_late_is_named():
+    class Grows(Job):
+        def train_dataloader(self):
+            late = [blobs(32, seed=1)] if self.current_epoch >= 5 else []
+            return shuffled(ConcatDataset([blobs(64), *late]))
+
+    assert_named(RULE, Grows, max_epochs=7, reload_dataloaders_every_n_epochs=1)
+
+
+def test_a_test_set_is_compared_with_an_earlier_fit():
+    class FitsAndTests(OnlyTests):
+        def run(self, trainer):
+            trainer.fit(self)
+            trainer.test(self, loader(TensorDataset(*blobs(64)[:16])), verbose=False)
+
+    assert_named(RULE, FitsAndTests, where="test samples")
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda size: torch.randint(3, (size, 4)).float(),
+        lambda size: DATA.tensors[0][torch.randint(10, (size,))],
+        lambda size: torch.randint(3, (size, 4)) / 7,
+    ],
+    ids=["categories", "prototypes", "scaled categories"],
+)
+def test_inputs_with_few_possible_values_are_sound(draw):
+    assert_sound(split(*(TensorDataset(draw(n), torch.randint(3, (n,))) for n in (64, 32))))
+
+
+def test_overfit_batches_is_sound():
+    assert_sound(split(DATA, DATA, overfit_batches=2))
+
+
+def test_scoring_the_training_set_beside_a_clean_one_is_a_hint():
+    build = job(val=lambda: [loader(blobs(32, seed=1)), loader(blobs(64))])
+    assert_named(RULE, build, severity="hint")
+
+
+def test_the_true_leak_in_lightnings_demo_model_is_only_a_hint():
+    guard, model = Guard(select=[RULE]), BoringModel()
+    trainer = quiet_trainer(callbacks=[guard])
+    trainer.fit(model)
+    assert torch.equal(trainer.train_dataloader.dataset.data, trainer.val_dataloaders.dataset.data)
+    assert [finding.severity for finding in guard.findings] == ["hint"]
