@@ -1,0 +1,181 @@
+"""The rule augmented-eval."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch.utils.data import DistributedSampler
+from typing_extensions import override
+
+from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks.checks.data import structure
+from lit_guide.callbacks.checks.data.batches import Batches, Pass
+from lit_guide.callbacks.checks.data.fingerprints import is_irregular
+from lit_guide.callbacks.checks.data.holdings import holdings_of
+from lit_guide.callbacks.checks.data.rehearsal import rehearse
+
+if TYPE_CHECKING:
+    from lit_guide.callbacks._guard.run import Run
+
+
+class AugmentedEval(Check):
+    """The same evaluation sample differs between reads.
+
+    Why it matters:
+        Scores then move with the augmentation and not only with the model, and are worse than on
+        clean data. Checkpoints and early stopping follow that noise.
+
+    Failing:
+        class Noisy(TensorDataset):
+            def __getitem__(self, index):
+                x, y = super().__getitem__(index)
+                return x + 0.1 * torch.randn(4), y
+
+        train, val = torch.utils.data.random_split(Noisy(*samples(96).tensors), [64, 32])
+        fit(Base(), DataLoader(train, batch_size=8, shuffle=True), DataLoader(val, batch_size=8))
+
+    Fixed:
+        class Noisy(TensorDataset):
+            def __getitem__(self, index):
+                x, y = super().__getitem__(index)
+                return x + 0.1 * torch.randn(4), y
+
+        data = samples(96)
+        train, val = Noisy(*data[:64]), TensorDataset(*data[64:])
+        fit(Base(), DataLoader(train, batch_size=8, shuffle=True), DataLoader(val, batch_size=8))
+
+    Stays quiet on:
+        Shuffled loaders, streams of new samples, and data that is replaced, resized or rescaled
+        on a schedule. Masking or noise that is the task gets a hint: the target changes too, or
+        is the clean input.
+
+    Known false alarms and misses:
+        It warns of random test-time augmentation in the dataset. It misses augmentation inside
+        the step, and in a large set that is also shuffled. `test` and `validate` read only once,
+        so there it reads six samples twice in a forked worker, which needs Linux.
+    """
+
+    rule = "augmented-eval"
+    commands = ("fit", "validate", "test")
+
+    def __init__(self, run: "Run") -> None:
+        super().__init__(run)
+        self._batches = self.observer(Batches)
+        self._changes: dict[int, int] = {}
+
+    @override
+    def on_eval_end(self) -> None:
+        earlier = self._batches.earlier_evaluation
+        for position, reading in enumerate(self._batches.evaluation):
+            if self.run.command != "fit":
+                self._rehearse(reading)
+            elif position < len(earlier):
+                self._compare(position, earlier[position], reading)
+
+    def _compare(self, position: int, earlier: Pass, reading: Pass) -> None:
+        changed = _changed_paths(earlier, reading)
+        self._changes[position] = self._changes.get(position, 0) + 1 if changed else 0
+        if not changed or self._changes[position] > 3:
+            return
+        # A change may be a new setting, such as a scale that is fitted after the sanity check.
+        if reading.number == 0:
+            self._rehearse(reading)
+        elif holdings_of(reading.loader).may_draw or self._has_transfer_hook():
+            is_certain = not structure.is_stream(reading.loader) or any(
+                is_irregular(reading.sequence(path)) for path in reading.forms.keys() - changed
+            )
+            if is_certain:
+                self._report(reading, changed)
+        elif self._changes[position] == 3 and not structure.is_stream(reading.loader):
+            self._report(reading, changed, is_unclear=True)
+
+    def _has_transfer_hook(self) -> bool:
+        """Whether user code runs between loader and step. The first epoch may still set it up."""
+        owners = (self.run.module, self.run.trainer.datamodule)
+        hooks = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+        return self.run.trainer.current_epoch > 0 and any(
+            not getattr(owner, hook).__module__.endswith("core.hooks")
+            for owner in owners
+            if owner is not None
+            for hook in hooks
+        )
+
+    def _rehearse(self, reading: Pass) -> None:
+        holdings = holdings_of(reading.loader)
+        if not holdings.may_draw:
+            return
+        for rehearsal in rehearse(reading.loader, holdings, seed=0)[:1]:
+            changed = {
+                path
+                for first, second in zip(rehearsal.first, rehearsal.second, strict=True)
+                for path in first.leaves.keys() & second.leaves.keys() & reading.forms.keys()
+                if not np.array_equal(first.leaves[path].prints, second.leaves[path].prints)
+            }
+            if changed:
+                self._report(reading, changed)
+
+    def _report(self, reading: Pass, changed: set[str], is_unclear: bool = False) -> None:
+        path = reading.input if reading.input in changed else min(changed)
+        has_clean_copy = any(
+            form == reading.forms[path] and "mask" not in other and next(iter(form))[0]
+            for other, form in reading.forms.items()
+            if other not in changed
+        )
+        is_input = path in (reading.input, next(iter(reading.forms)))
+        is_made_up = len(reading.forms) == 1 and not holdings_of(reading.loader).has_samples
+        is_task = len(changed) > 1 or has_clean_copy or not is_input or is_made_up
+        name = structure.name_of(reading.loader)
+        self.report(
+            name,
+            f"The same samples of {name} differ in {path} between two reads for "
+            f"{self.run.activity}, at step {self.run.step}.\n"
+            "Scores move with the random draws, so they can't be compared between epochs or runs.",
+            "if the noise is the task, seed it by the sample's index in evaluation."
+            if is_task
+            else "give evaluation a dataset without random transforms. The parts of a "
+            "random_split share one dataset, and so its transform.",
+            severity="hint" if is_task or is_unclear else None,
+        )
+
+
+def _changed_paths(earlier: Pass, reading: Pass) -> set[str]:
+    """The tensors that differ, where both passes are known to hold the same samples."""
+    sampler = structure.sampler_of(reading.loader)
+    if structure.is_in_order(sampler) or isinstance(sampler, list | range | None):
+        batches, is_shuffled = slice(min(len(earlier.ordered), len(reading.ordered))), False
+    elif _saw_every_sample(earlier) and _saw_every_sample(reading):
+        batches, is_shuffled = slice(None), True
+    else:
+        return set()
+    changed = set()
+    for path in earlier.forms.keys() & reading.forms.keys():
+        before, now = earlier.sequence(path, batches), reading.sequence(path, batches)
+        if len(before) != len(now):
+            return set()
+        if is_shuffled:
+            before, now = np.sort(before), np.sort(now)
+        if earlier.forms[path] & reading.forms[path] and not np.array_equal(before, now):
+            changed.add(path)
+    return changed if changed and _is_same_data(earlier.loader, reading.loader) else set()
+
+
+def _saw_every_sample(reading: Pass) -> bool:
+    sampler = structure.sampler_of(reading.loader)
+    return (
+        structure.is_permutation(sampler)
+        and not isinstance(sampler, DistributedSampler)
+        and sum(reading.sizes[: len(reading.ordered)]) == len(sampler)
+        # Padding to a batch's longest sample depends on who shares the batch.
+        and all(len(forms) == 1 for forms in reading.forms.values())
+    )
+
+
+def _is_same_data(earlier: Any, loader: Any) -> bool:
+    if earlier is loader:
+        return True
+    before, now = structure.parts_of(earlier), structure.parts_of(loader)
+    if now and [(id(p.dataset), p.indices.tobytes()) for p in before] == [
+        (id(p.dataset), p.indices.tobytes()) for p in now
+    ]:
+        return True
+    digest = structure.stored_digest(loader)
+    return digest is not None and digest == structure.stored_digest(earlier)

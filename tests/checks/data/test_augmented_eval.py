@@ -1,0 +1,79 @@
+import pytest
+import torch
+from torch.utils.data import default_collate, random_split
+
+from tests.checks.data.loading import Noisy, OnlyTests, Stream, job, loader, rules_of, shuffled
+from tests.checks.jobs import Job, assert_named, assert_sound
+from tests.helpers import blobs
+
+RULE = "augmented-eval"
+
+
+def test_a_random_split_of_an_augmented_dataset_is_named():
+    train, val = random_split(Noisy(96), [64, 32])
+    assert_named(RULE, job(lambda: shuffled(train), lambda: loader(val)), where="Noisy")
+    assert_sound(job(lambda: shuffled(Noisy())))
+
+
+@pytest.mark.filterwarnings("ignore:.*shuffling enabled")
+def test_a_shuffled_loader_is_named_only_if_it_augments():
+    assert_named(RULE, job(val=lambda: shuffled(Noisy(32, seed=1))))
+    assert not assert_sound(job(val=lambda: shuffled(blobs(32, seed=1))))
+
+
+def test_a_collate_function_in_workers_is_named():
+    def jitter(samples):
+        inputs, labels = default_collate(samples)
+        return inputs + torch.rand(()), labels
+
+    val = loader(blobs(32, seed=1), collate_fn=jitter, num_workers=1)
+    assert_named(RULE, job(val=lambda: val), max_epochs=1)
+
+
+def test_a_transfer_hook_that_starts_to_augment_late_is_named():
+    class Always(Job):
+        def augments(self):
+            return self.current_epoch >= 5
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch[0] + self.augments() * torch.randn_like(batch[0]), batch[1]
+
+    class InTraining(Always):
+        def augments(self):
+            return self.trainer.training
+
+    assert_named(RULE, Always, max_epochs=7)
+    assert_sound(InTraining)
+
+
+def test_an_augmented_stream_is_named():
+    assert_named(RULE, job(val=lambda: loader(Stream(Noisy(32, seed=1)))))
+
+
+def test_a_single_test_run_is_named():
+    assert_named(RULE, job(val=lambda: loader(Noisy()), base=OnlyTests))
+    assert_sound(OnlyTests)
+
+
+class Denoising(Noisy):
+    def __getitem__(self, index):
+        return (*super().__getitem__(index), self.inputs[index])
+
+
+class Masked(Noisy):
+    def __getitem__(self, index):
+        mask = torch.rand(4) < 0.5
+        return self.inputs[index] * ~mask, self.labels[index], self.inputs[index] * mask
+
+
+@pytest.mark.parametrize("dataset", [Denoising, Masked])
+def test_noise_that_is_the_task_is_a_hint(dataset):
+    assert RULE in rules_of(assert_sound(job(val=lambda: loader(dataset(32, seed=1)))))
+
+
+def test_a_scale_that_is_fitted_after_the_sanity_check_is_sound():
+    class Rescales(Job):
+        def on_train_start(self):
+            self.trainer.val_dataloaders.dataset.tensors[0].div_(2)
+
+    assert not assert_sound(Rescales)
