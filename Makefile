@@ -2,7 +2,7 @@ PYTHON ?= python3.11
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: test demo lint format docs
+.PHONY: test demo lint format docs benchmark ecosystem
 
 test: lint
 	$(BIN)/pytest -n 2
@@ -22,10 +22,22 @@ format: $(READY)
 docs: $(READY)
 	$(BIN)/python -W ignore -m lit_guide.callbacks._guard.pages docs/rules
 
+benchmark: $(READY)
+	$(BIN)/python benchmarks/guard_cost.py
+
+ecosystem: .venv-ecosystem/.ready
+	.venv-ecosystem/bin/python ecosystem/run.py
+
 # torch goes in first and alone, so that no other package picks another build of it.
 $(READY): requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$$(grep '^torch==' requirements.txt)"
 	$(BIN)/pip install --quiet -r requirements.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+.venv-ecosystem/.ready: ecosystem/requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv-ecosystem
+	.venv-ecosystem/bin/pip install --quiet "$$(grep '^torch==' ecosystem/requirements.txt)"
+	.venv-ecosystem/bin/pip install --quiet -r ecosystem/requirements.txt --editable .
 	touch $@

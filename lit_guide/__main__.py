@@ -11,6 +11,7 @@ _COMMANDS = {
     "test": "score a checkpoint on the test data",
     "predict": "save a checkpoint's predictions to a file",
     "demo": "train on handwritten digits, and test the best checkpoint",
+    "explain": "print the page of one of the guard's rules",
 }
 _DEMO_USAGE = "lit-guide demo [--print_config] [--KEY VALUE ...]"
 _DEMO_HELP = (
@@ -36,6 +37,9 @@ def main(args: Sequence[str] | None = None) -> int:
     if command == "demo" and {"-h", "--help"}.intersection(args):
         argparse.ArgumentParser(usage=_DEMO_USAGE, description=_DEMO_HELP).parse_args(["--help"])
 
+    if command == "explain":
+        return _explain(args[1:])
+
     # As with `python -m`, so that a config can name classes from the working folder.
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
@@ -47,6 +51,19 @@ def main(args: Sequence[str] | None = None) -> int:
         from lit_guide.cli import _run_command
 
         _run_command(args)
+    return 0
+
+
+def _explain(args: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(prog="lit-guide explain", description=_COMMANDS["explain"])
+    parser.add_argument("rule", nargs="?", help="a rule's id; without one, the rules are listed")
+    rule = parser.parse_args(args).rule
+
+    from lit_guide._command import messages
+    from lit_guide.callbacks._guard import pages
+
+    with messages.short_errors():
+        print(pages.listing() if rule is None else pages.page(rule), end="")
     return 0
 
 

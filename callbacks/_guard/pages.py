@@ -62,8 +62,10 @@ class Base(pl.LightningModule):
 
 
 def fit(model, train=None, val=None, callbacks=(), **options):
-    train = train or DataLoader(samples(64), batch_size=8, shuffle=True)
-    val = val or DataLoader(samples(32), batch_size=8)
+    if train is None:
+        train = DataLoader(samples(64), batch_size=8, shuffle=True)
+    if val is None:
+        val = DataLoader(samples(32), batch_size=8)
     options = {"max_epochs": 3, "accelerator": "cpu", "devices": 1, **options}
     pl.Trainer(callbacks=[Guard(), *callbacks], **options).fit(model, train, val)
 """
@@ -95,8 +97,7 @@ def index() -> str:
     families: dict[str, list[str]] = {}
     for rule, check in all_checks().items():
         family = import_module(check.__module__.rpartition(".")[0]).__doc__ or ""
-        summary = sections(check)[""].splitlines()[0]
-        row = f"| [{rule}]({rule}.md) | {check.severity} | {summary} |"
+        row = f"| [{rule}]({rule}.md) | {check.severity} | {_summary(check)} |"
         families.setdefault(family.rstrip("."), []).append(row)
     blocks = ["# Rules", "`lit-guide explain RULE` prints a rule's page. `make docs` writes them."]
     for family, rows in families.items():
@@ -104,6 +105,15 @@ def index() -> str:
         blocks += [f"## {family}", "\n".join([header, *rows])]
     blocks += ["## The code that the examples continue", f"```python\n{PREAMBLE}```"]
     return "\n\n".join(blocks) + "\n"
+
+
+def listing() -> str:
+    width = max(map(len, all_checks()))
+    return "".join(f"{rule:{width}}  {_summary(check)}\n" for rule, check in all_checks().items())
+
+
+def _summary(check: type[Check]) -> str:
+    return sections(check)[""].splitlines()[0]
 
 
 def all_pages() -> dict[str, str]:

@@ -1,0 +1,215 @@
+"""Measures what Guard costs beside an unguarded run.
+
+Three copies of a job train in three processes that take turns step by step, so that a drifting
+machine slows them alike. Two are unguarded, and their difference shows the noise. Each job's time
+includes its validation and its epoch ends.
+
+    python benchmarks/guard_cost.py [--quick] [WORKLOAD ...]
+"""
+
+import argparse
+import contextlib
+import io
+import logging
+import multiprocessing
+import time
+import tracemalloc
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import lightning.pytorch as pl
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lit_guide.callbacks import Guard
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A network, its inputs, and how long it trains."""
+
+    network: Callable[[], nn.Module]
+    inputs: Callable[[int], torch.Tensor]
+    steps_per_epoch: int = 50
+    epochs: int = 6
+
+
+def mlp(layers: int = 2) -> nn.Module:
+    hidden = [part for _ in range(layers) for part in (nn.Linear(32, 32), nn.ReLU())]
+    return nn.Sequential(*hidden, nn.Dropout(0.1), nn.Linear(32, 10))
+
+
+def cnn() -> nn.Module:
+    def block(before: int, after: int) -> list[nn.Module]:
+        conv = nn.Conv2d(before, after, 3, padding=1)
+        return [conv, nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)]
+
+    head = [nn.Flatten(), nn.Dropout(0.2), nn.Linear(64 * 7 * 7, 10)]
+    return nn.Sequential(*block(1, 32), *block(32, 64), *head)
+
+
+def transformer() -> nn.Module:
+    layer = nn.TransformerEncoderLayer(64, 4, 256, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 2)
+    return nn.Sequential(nn.Embedding(1000, 64), encoder, nn.Flatten(), nn.Linear(32 * 64, 10))
+
+
+def vectors(size: int) -> torch.Tensor:
+    return torch.randn(size, 32)
+
+
+WORKLOADS = {
+    "mlp": Workload(mlp, vectors, steps_per_epoch=200),
+    "cnn": Workload(cnn, lambda size: torch.randn(size, 1, 28, 28)),
+    "transformer": Workload(transformer, lambda size: torch.randint(1000, (size, 32))),
+    "mlp-10x-layers": Workload(lambda: mlp(20), vectors, steps_per_epoch=200),
+    "mlp-10x-samples": Workload(mlp, vectors, steps_per_epoch=2000, epochs=3),
+    "mlp-10x-steps": Workload(mlp, vectors, steps_per_epoch=200, epochs=60),
+}
+BATCH_SIZE = 32
+
+
+class Job(pl.LightningModule):
+    """Plain Lightning, as its documentation teaches it."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
+        return nn.functional.cross_entropy(self.network(batch[0]), batch[1])
+
+    def validation_step(self, batch: list[torch.Tensor]) -> None:
+        self.log("val_loss", self.training_step(batch))
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters())
+
+
+class Turns(pl.Callback):
+    """Hands the machine to the next job before each step, and times this job's own turns."""
+
+    def __init__(self, mine: object, following: object) -> None:
+        self.mine, self.following = mine, following
+        self.seconds_by_epoch: dict[int, float] = {}
+        self.epoch = 0
+
+    def take(self) -> None:
+        self.mine.acquire()
+        self.started = time.perf_counter()
+
+    def give(self) -> None:
+        elapsed = time.perf_counter() - self.started
+        self.seconds_by_epoch[self.epoch] = self.seconds_by_epoch.get(self.epoch, 0) + elapsed
+        self.following.release()
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: object) -> None:
+        self.give()
+        self.epoch = trainer.current_epoch
+        self.take()
+
+
+def prepare(workload: Workload, callbacks: list[pl.Callback]) -> Callable[[], None]:
+    torch.manual_seed(0)
+
+    def loader(batches: int, shuffle: bool) -> DataLoader:
+        size = batches * BATCH_SIZE
+        samples = TensorDataset(workload.inputs(size), torch.randint(10, (size,)))
+        return DataLoader(samples, BATCH_SIZE, shuffle=shuffle)
+
+    job, steps = Job(workload.network()), workload.steps_per_epoch
+    loaders = loader(steps, shuffle=True), loader(steps // 10, shuffle=False)
+    trainer = pl.Trainer(
+        max_epochs=workload.epochs,
+        accelerator="cpu",
+        callbacks=callbacks,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+
+    def fit() -> None:
+        with contextlib.redirect_stdout(io.StringIO()):
+            trainer.fit(job, *loaders)
+
+    return fit
+
+
+def take_turns(workload: Workload, guarded: bool, turns: Turns, results: object) -> None:
+    turns.take()
+    try:
+        guards = [Guard()] if guarded else []
+        prepare(workload, [turns, *guards])()
+        problems = [(guard.findings, guard.failed_checks) for guard in guards]
+        assert not any(found or failed for found, failed in problems), problems
+    finally:
+        turns.give()
+        results.send(turns.seconds_by_epoch)
+
+
+def timings(workload: Workload) -> list[dict[int, float]]:
+    """Seconds by epoch for the plain job, the guarded one and the control."""
+    context = multiprocessing.get_context("fork")
+    signals = [context.Semaphore(int(index == 0)) for index in range(3)]
+    pipes = [context.Pipe(duplex=False) for _ in signals]
+    processes = [
+        context.Process(
+            target=take_turns,
+            args=(workload, index == 1, Turns(signals[index], signals[(index + 1) % 3]), sender),
+        )
+        for index, (_, sender) in enumerate(pipes)
+    ]
+    for process in processes:
+        process.start()
+    seconds = [receiver.recv() for receiver, _ in pipes]
+    for process in processes:
+        process.join()
+        if process.exitcode:
+            raise SystemExit("A job failed.")
+    return seconds
+
+
+def held_kib(workload: Workload) -> float:
+    """Python memory that the guard's code has allocated and still holds when training ends."""
+    sizes = []
+
+    class Measure(pl.Callback):
+        def on_train_end(self, *_: object) -> None:
+            ours = tracemalloc.Filter(True, "*/callbacks/*")
+            traces = tracemalloc.take_snapshot().filter_traces([ours]).traces
+            sizes.append(sum(trace.size for trace in traces))
+
+    fit = prepare(workload, [Guard(), Measure()])
+    tracemalloc.start()
+    fit()
+    tracemalloc.stop()
+    return sizes[0] / 1024
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=", ".join(WORKLOADS))
+    parser.add_argument("--quick", action="store_true", help="leave out the memory column")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+    torch.set_num_threads(1)
+
+    print("| workload | step | guard, per step | control, per step | guard, first epoch | held |")
+    print("| --- | --- | --- | --- | --- | --- |")
+    measured = {name: timings(WORKLOADS[name]) for name in arguments.workloads}
+    for name, seconds in measured.items():
+        workload = WORKLOADS[name]
+        later_steps = workload.steps_per_epoch * (workload.epochs - 1)
+        plain, guarded, control = (1e3 * (sum(s.values()) - s[0]) / later_steps for s in seconds)
+        extra = [f"{ms - plain:+.3f} ms ({ms / plain - 1:+.1%})" for ms in (guarded, control)]
+        start = f"{seconds[1][0] - seconds[0][0]:+.2f} s"
+        held = "" if arguments.quick else f"{held_kib(workload):.0f} KiB"
+        print("|", " | ".join([name, f"{plain:.2f} ms", *extra, start, held]), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
