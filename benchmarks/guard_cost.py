@@ -2,16 +2,18 @@
 
 Three copies of a job train in three processes that take turns step by step, so that a drifting
 machine slows them alike. Two are unguarded, and their difference shows the noise. Each job's time
-includes its validation and its epoch ends.
+is CPU time on one thread, and includes its validation and its epoch ends. It needs Linux.
 
     python benchmarks/guard_cost.py [--quick] [WORKLOAD ...]
 """
 
 import argparse
 import contextlib
+import ctypes
 import io
 import logging
 import multiprocessing
+import os
 import time
 import tracemalloc
 import warnings
@@ -98,10 +100,10 @@ class Turns(pl.Callback):
 
     def take(self) -> None:
         self.mine.acquire()
-        self.started = time.perf_counter()
+        self.started = time.process_time()
 
     def give(self) -> None:
-        elapsed = time.perf_counter() - self.started
+        elapsed = time.process_time() - self.started
         self.seconds_by_epoch[self.epoch] = self.seconds_by_epoch.get(self.epoch, 0) + elapsed
         self.following.release()
 
@@ -189,6 +191,15 @@ def held_kib(workload: Workload) -> float:
     return sizes[0] / 1024
 
 
+def steady_the_machine() -> None:
+    torch.set_num_threads(1)
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    # glibc tunes these by what a process has freed so far, which made twin jobs differ by 10%.
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=", ".join(WORKLOADS))
@@ -196,7 +207,7 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
-    torch.set_num_threads(1)
+    steady_the_machine()
 
     print("| workload | step | guard, per step | control, per step | guard, first epoch | held |")
     print("| --- | --- | --- | --- | --- | --- |")

@@ -142,5 +142,12 @@ JOBS = {
 }
 
 TRUE_WARNINGS = {
+    **{
+        (name, "unloadable-checkpoint"): "its hyperparameters hold a normalizer object"
+        for name in JOBS
+        if name.startswith("forecasting-")
+    },
+    ("neuralforecast-tft", "no-gradient"): "without exogenous inputs, those parts are idle",
+    ("lightning-manual", "scheduler-mismatch"): "it returns a StepLR and never steps it",
     ("hugging-face-as-loaded", "eval-mode-in-train"): "from_pretrained returns it in eval mode",
 }

@@ -51,8 +51,7 @@ def problems_of(name: str) -> list[str]:
 def main() -> int:
     warnings.simplefilter("ignore")
     warnings.filterwarnings("always", "The check .* failed")
-    logging.disable(logging.INFO)
-    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     names, failed = sys.argv[1:] or list(JOBS), 0
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,6 @@
 """Everything that a check or an observer can be told about a run."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -35,11 +35,17 @@ class Listener:
         operations: The names that `on_operation` is for. None is all, and costs more.
     """
 
-    every_step: ClassVar[frozenset[str]] = frozenset()
-    operations: ClassVar[frozenset[str] | None] = None
+    every_step: frozenset[str] = frozenset()
+    operations: frozenset[str] | None = None
 
     def __init__(self, run: "Run") -> None:
         self.run = run
+
+    def listen_on_every_step(self, *events: str) -> None:
+        """Replaces `every_step`, for events that are needed only for a while."""
+        if self.every_step != frozenset(events):
+            self.every_step = frozenset(events)
+            self.run.forget_handlers()
 
     def on_start(self) -> None:
         """The model is final, and in `fit` so are the optimizers."""
@@ -111,9 +117,6 @@ class Listener:
 
     def on_train_epoch_end(self) -> None:
         """Sent after the epoch's validation."""
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """The module hasn't yet added its part. Reading only."""
 
     def on_exception(self, exception: BaseException) -> None:
         """The run is failing. Findings are recorded, and raise nothing more."""

@@ -6,6 +6,9 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
+# In eval mode these take a fast path with other rounding, unless a function mode is active.
+HAVE_A_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+
 
 def has_running_statistics(layer: nn.Module) -> bool:
     return isinstance(layer, _NormBase) and layer.track_running_stats

@@ -1,6 +1,7 @@
 """The only collective calls that the guard makes. Every rank reaches each, whatever has failed."""
 
 import pickle
+import time
 from typing import Any
 
 import torch
@@ -33,6 +34,10 @@ def meet(run: Run, occasion: str) -> None:
         if all(share is not None for share in shares):
             run.call(listener, on_shared, shares)
     pool_findings(run)
+    if occasion == "end":
+        # gloo's threads need the GIL to free this meeting's tensors. If the process has begun
+        # to exit by then, they abort it.
+        time.sleep(0.1)
 
 
 def pool_findings(run: Run) -> None:

@@ -34,7 +34,7 @@ class Run:
         self.trainer = trainer
         self.module = module
         self.command: str = trainer.state.fn.value
-        self.activity = "training"
+        self.activity = "training" if self.command == "fit" else "setting up"
         self.is_probed = self.is_busy = False
         self.wants_trace = True
         self.meeting = ""
@@ -79,7 +79,11 @@ class Run:
         if kind.needs_whole_model and self.is_sharded:
             self.not_checked[kind.rule] = "the strategy shards the model"
             return
-        check = kind(self)
+        try:
+            check = kind(self)
+        except Exception as error:
+            self._warn_of_failure(kind.rule, error)
+            return
         check.ignored_globs = ignored_globs
         self.checks.append(check)
         self._to_close.append(check)
@@ -92,6 +96,9 @@ class Run:
 
     def remove(self, check: Check) -> None:
         self.checks = [other for other in self.checks if other is not check]
+        self.forget_handlers()
+
+    def forget_handlers(self) -> None:
         self._handlers = {}
 
     def handlers(self, event: str) -> _Handlers:
@@ -109,8 +116,16 @@ class Run:
         return self._handlers[key]
 
     def send(self, event: str, *arguments: Any) -> None:
-        for listener, handler in self.handlers(event):
-            self.call(listener, handler, *arguments)
+        """Like `call` for each handler, but in one loop, since it runs several times a step."""
+        was_busy, self.is_busy = self.is_busy, True
+        try:
+            for listener, handler in self.handlers(event):
+                try:
+                    handler(*arguments)
+                except Exception as error:
+                    self.fail(listener, error)
+        finally:
+            self.is_busy = was_busy
 
     def call(self, listener: Listener, handler: Callable[..., Any], *arguments: Any) -> Any:
         """Runs a listener's code so that its failure can't reach the training."""
@@ -128,15 +143,18 @@ class Run:
         for check in self.checks:
             if check is listener or any(listener is observer for observer in check.observers):
                 self.remove(check)
-                self._failed_checks.append(check.rule)
-                warnings.warn(
-                    f"The check {check.rule} failed with {error!r} and is off for this run. "
-                    "Training is not affected. Please report this to lit-guide.",
-                    stacklevel=1,
-                )
+                self._warn_of_failure(check.rule, error)
 
     def close(self) -> None:
         while self._to_close:
             listener = self._to_close.pop()
             self.call(listener, listener.close)
         self.checks, self._handlers = [], {}
+
+    def _warn_of_failure(self, rule: str, error: Exception) -> None:
+        self._failed_checks.append(rule)
+        warnings.warn(
+            f"The check {rule} failed with {error!r} and is off for this run. "
+            "Training is not affected. Please report this to lit-guide.",
+            stacklevel=1,
+        )

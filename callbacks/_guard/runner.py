@@ -144,12 +144,6 @@ class CheckRunner(Callback):
             self._watch.finish_epoch()
 
     @override
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        # Findings wait for the next hook, so that none of them costs the user a checkpoint.
-        if self._watch:
-            self._watch.run.send("on_save_checkpoint", checkpoint)
-
-    @override
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._watch:
             try:

@@ -12,11 +12,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from lit_guide.callbacks._guard.events import TRACE_EVENTS
+from lit_guide.callbacks._guard.layers import HAVE_A_FAST_PATH
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.module_hooks import ModuleHooks, eagerly, is_capturing
-
-# In eval mode these take a fast path with other rounding, unless a function mode is active.
-_HAVE_A_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
 
 @dataclass(slots=True)
@@ -115,7 +113,7 @@ class Tracer(TorchFunctionMode):
             return
         self._modules.append(module)
         self._send_unseen("on_module_start", module, args)
-        is_fast = isinstance(module, _HAVE_A_FAST_PATH) and not module.training
+        is_fast = isinstance(module, HAVE_A_FAST_PATH) and not module.training
         if is_fast and self._fast_module is None and self._leave_mode():
             self._fast_module = module
 

@@ -37,7 +37,7 @@ class UpdateHooks:
             handle.remove()
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if is_capturing() or not self._run.trainer.training:
+        if is_capturing() or self._run.activity != "training":
             return None
         self._depth += 1
         if self._depth > 1:
@@ -51,7 +51,7 @@ class UpdateHooks:
         return None
 
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if is_capturing() or not self._run.trainer.training or not self._depth:
+        if is_capturing() or not self._depth:
             return
         self._depth -= 1
         if not self._depth:

@@ -56,7 +56,7 @@ class Watch:
 
     def start_backward(self, loss: Tensor) -> None:
         # A manual step may go on to other forward passes, for its other optimizers.
-        if self.run.module.automatic_optimization:
+        if self.run.is_probed and self.run.module.automatic_optimization:
             self._tracer.stop()
         self.run.send("on_before_backward", loss)
 
@@ -64,8 +64,9 @@ class Watch:
         run, trainer = self.run, self.run.trainer
         self._tracer.stop()
         self.send("on_train_batch_end", outputs, batch)
-        if not internals.is_accumulating(trainer):
-            self._schedule.finish_step(steps_left=trainer.max_steps - trainer.global_step)
+        if trainer.accumulate_grad_batches == 1 or not internals.is_accumulating(trainer):
+            max_steps = trainer.max_steps
+            self._schedule.finish_step(max_steps - run.step if max_steps > 0 else -1)
             if run.is_probed:
                 self._meet("probe")
 
@@ -94,7 +95,8 @@ class Watch:
     def finish_evaluation(self) -> None:
         self.send("on_eval_end")
         self._meet("evaluation")
-        self.run.activity = "training"
+        if self.run.command == "fit":
+            self.run.activity = "training"
 
     def finish(self) -> None:
         self.send("on_end")
@@ -120,7 +122,7 @@ class Watch:
 
     def _stop_before_update(self, optimizer: Optimizer) -> None:
         run = self.run
-        if not self._stops:
+        if not self._stops or not (run.unannounced or self._is_distributed):
             return
         has_error = any(finding.severity == "error" for finding, _ in run.unannounced)
         # Only Lightning's own step is sure to be taken by every rank.

@@ -12,6 +12,7 @@ from lit_guide.callbacks import EvalModeAssertion, Guard, GuardError
 from lit_guide.callbacks._guard.evaluation import EvaluationRecorder
 from lit_guide.callbacks.checks.mode.train_mode_in_eval import TrainModeInEval
 from tests.callbacks.jobs import Plain, at, fit, loader, score_by_hand
+from tests.checks.jobs import Job, run_job
 from tests.helpers import mlp, quiet_trainer
 
 MODE, GRAD = "train-mode-in-eval", "grad-in-eval"
@@ -33,7 +34,7 @@ class Faulty(Plain):
 
 def found_by(guard):
     fit(Faulty(), guard)
-    return {finding.rule: finding.where for finding in guard.findings}
+    return {finding.rule: finding.where for finding in guard.findings if finding.severity != "hint"}
 
 
 def test_a_finding_says_what_where_why_and_how_to_fix_it_once(capsys):
@@ -71,7 +72,7 @@ def test_a_hint_waits_for_the_closing_summary_and_never_raises(capsys):
 
 
 def test_a_sound_run_gets_one_line(capsys):
-    fit(Plain(), Guard())
+    run_job(Job, Guard())
     assert capsys.readouterr().out == "Guard: no findings.\n"
 
 

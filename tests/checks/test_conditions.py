@@ -1,4 +1,4 @@
-"""The whole guard stays quiet, changes nothing and still finds mistakes, however a job is set up."""
+"""The guard stays quiet, changes nothing and still finds mistakes, however a job is set up."""
 
 from functools import partial
 

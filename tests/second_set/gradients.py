@@ -99,7 +99,7 @@ class ClosureSetsGradients(ManualJob):
     def training_step(self, batch, batch_idx):
         def closure():
             loss, parameters = self.loss(*batch), list(self.parameters())
-            for p, grad in zip(parameters, torch.autograd.grad(loss, parameters)):
+            for p, grad in zip(parameters, torch.autograd.grad(loss, parameters), strict=False):
                 p.grad = grad.contiguous()
             return loss
 

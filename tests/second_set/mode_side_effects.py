@@ -51,16 +51,16 @@ class Average(Callback):
         self.average = [p.detach().clone() for p in module.parameters()]
 
     def on_train_batch_end(self, trainer, module, *args):
-        for average, p in zip(self.average, module.parameters()):
+        for average, p in zip(self.average, module.parameters(), strict=False):
             average.lerp_(p.detach(), 0.1)
 
     def on_validation_start(self, trainer, module):
         self.backup = [p.data.clone() if self.clone else p.data for p in module.parameters()]
-        for average, p in zip(self.average, module.parameters()):
+        for average, p in zip(self.average, module.parameters(), strict=False):
             p.data.copy_(average)
 
     def on_validation_end(self, trainer, module):
-        for saved, p in zip(self.backup, module.parameters()):
+        for saved, p in zip(self.backup, module.parameters(), strict=False):
             p.data.copy_(saved)
 
 

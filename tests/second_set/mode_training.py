@@ -196,7 +196,7 @@ class MomentumEncoder(Job):
 
     @torch.no_grad()
     def on_train_batch_end(self, *args):
-        for slow, fast in zip(self.momentum.parameters(), self.net.parameters()):
+        for slow, fast in zip(self.momentum.parameters(), self.net.parameters(), strict=False):
             slow.lerp_(fast, 0.05)
 
 
@@ -210,7 +210,9 @@ class ToggledGan(GanJob):
         return nn.ModuleDict({"generator": generator, "critic": critic})
 
     def training_step(self, batch, batch_idx):
-        for optimizer, loss in zip(self.optimizers(), [self.generator_loss, self.critic_loss]):
+        for optimizer, loss in zip(
+            self.optimizers(), [self.generator_loss, self.critic_loss], strict=False
+        ):
             self.toggle_optimizer(optimizer)
             self.update(optimizer, loss(batch[0]))
             self.untoggle_optimizer(optimizer)

@@ -149,7 +149,7 @@ class GeneratorNeverStepped(GanJob):
     expected = "weights-not-updating"
 
     def training_step(self, batch, batch_idx):
-        generator_opt, critic_opt = self.optimizers()
+        _generator_opt, critic_opt = self.optimizers()
         self.update(critic_opt, self.critic_loss(batch[0]))
         self.zero_grad()
         self.manual_backward(self.generator_loss(batch[0]))
