@@ -75,8 +75,10 @@ class EvaluationRecorder:
 
     def add_compiled_layers(self) -> None:
         """Judges the layers whose calls can't be seen by the mode that they are in."""
-        all_hidden = not self._weighted_layers_run and self._may_have_run_compiled()
-        parts: list[nn.Module] = [self._root] if all_hidden else []
+        if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+            # Nothing was ever compiled, so a step that called no layer has returned early.
+            return
+        parts: list[nn.Module] = [] if self._weighted_layers_run else [self._root]
         parts += [part for part in self._root.modules() if part._compiled_call_impl is not None]
         for part in parts:
             self._note_hidden_layers(part)
@@ -92,10 +94,6 @@ class EvaluationRecorder:
         for layer in found:
             self._note_train_mode(layer)
         return bool(found)
-
-    def _may_have_run_compiled(self) -> bool:
-        # A step that returns early calls no layer either.
-        return bool(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
     def _note_train_mode(self, module: nn.Module) -> None:
         path, seen = self._path(module), self.evaluation.in_train_mode

@@ -2,13 +2,11 @@
 
 import copy
 import dataclasses
-import random
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
@@ -16,7 +14,7 @@ from typing_extensions import override
 
 from lit_guide.callbacks._guard.events import Observer
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._support.module_hooks import ModuleHooks, eagerly
+from lit_guide.callbacks._guard.side_pass import can_run_aside, side_pass
 from lit_guide.callbacks.checks.gradients.reading import is_finite
 
 _MOST_CALLS = 16
@@ -81,7 +79,8 @@ class Replay(Observer):
             return
         self._depth -= 1
         is_metric = type(module).__module__.startswith("torchmetrics")
-        if not self._depth and not is_metric and len(self._calls) < _MOST_CALLS:
+        is_wanted = not self._depth and not is_metric and len(self._calls) < _MOST_CALLS
+        if is_wanted and can_run_aside(module):
             with suppress(LookupError), torch.no_grad():
                 recipe = tree_map(self._find_source, (args, kwargs))
                 self._known |= _sources(output, f"call{len(self._calls)}")
@@ -108,19 +107,18 @@ class Replay(Observer):
                 # It was a mask, which a softmax has used up.
                 culprit = None
 
-        hooks = ModuleHooks(lambda module, args: None, after)
-        hooks.switch_on()
-        try:
-            # The user's forward may fail on a side pass, for want of memory among other things.
-            with _leaving_no_trace(self.run), suppress(Exception):
-                known = {name: _copied(part) for name, part in _sources(batch, "batch").items()}
-                for index, (module, recipe) in enumerate(self._calls):
-                    args, kwargs = tree_map(lambda part: _rebuilt(part, known), recipe)
-                    known.update(_sources(module(*args, **kwargs), f"call{index}"))
-                    if culprit is not None:
-                        break
-        finally:
-            hooks.remove()
+        modules = [module for module, _ in self._calls]
+        precision = self.run.trainer.precision_plugin.forward_context()
+        with suppress(Exception), side_pass(self.run.module, modules), precision:
+            for part in {part for module in modules for part in module.modules()}:
+                part._forward_hooks[-1] = after
+                vars(part)["_forward_hooks_with_kwargs"] = {-1: True}
+            known = {name: _copied(part) for name, part in _sources(batch, "batch").items()}
+            for index, (module, recipe) in enumerate(self._calls):
+                args, kwargs = tree_map(lambda part: _rebuilt(part, known), recipe)
+                known.update(_sources(module(*args, **kwargs), f"call{index}"))
+                if culprit is not None:
+                    break
         return culprit
 
     def _find_source(self, argument: Any) -> Any:
@@ -164,26 +162,3 @@ def _copied(value: Any) -> Any:
     if type(value) is Tensor:
         return value.detach().clone()
     return copy.copy(value) if type(value) in (list, dict, set) else value
-
-
-@contextmanager
-def _leaving_no_trace(run: Run) -> Iterator[None]:
-    """Lends each module copies of its buffers and attributes, and restores the random state."""
-    device = run.module.device
-    devices = [] if device.type == "cpu" else [device]
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.enter_context(torch.random.fork_rng(devices, device_type=device.type))
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(eagerly())
-        stack.enter_context(run.trainer.precision_plugin.forward_context())
-        for module in list(run.module.modules()):
-            attributes = vars(module)
-            stack.callback(attributes.update, dict(attributes))
-            stack.callback(attributes.clear)
-            attributes.update({name: _copied(value) for name, value in attributes.items()})
-            if type(module._buffers) is dict:
-                module._buffers = {name: _copied(b) for name, b in module._buffers.items()}
-                attributes["_forward_hooks"] = {}
-        yield

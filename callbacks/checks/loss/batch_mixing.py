@@ -11,9 +11,10 @@ from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.loss.calls import OutermostCalls
-from lit_guide.callbacks.checks.loss.sample_axis import readings
+from lit_guide.callbacks.checks.loss.sample_axis import readings, stacks_samples
 from lit_guide.callbacks.checks.loss.sample_swap import Experiment
 from lit_guide.callbacks.checks.loss.scores import is_normalized
+from lit_guide.callbacks.checks.loss.step_statistics import StepStatistics
 from lit_guide.callbacks.checks.loss.tensors import calling_line, is_dense
 
 # Models made of these alone need no side pass.
@@ -60,10 +61,11 @@ class BatchMixing(Check):
         layers whose class name says that they mix, such as `MinibatchStdDev`.
 
     Known false alarms and misses:
-        It warns of other layers that look across the batch on purpose. It misses mixing that is
-        written in the step between two module calls, loaders that state no batch size, scripted
-        modules, forward passes that need their hooks or another rank, and effects below about 3%
-        when the weights themselves are bfloat16.
+        It warns of other layers that look across the batch on purpose. In the step itself, between
+        module calls, it sees only a softmax over the batch, or scaling by the batch's statistics in
+        evaluation. It misses loaders that state no batch size, scripted modules, forward passes
+        that need their hooks or another rank, and effects below about 3% when the weights
+        themselves are bfloat16.
     """
 
     rule = "batch-mixing"
@@ -74,6 +76,8 @@ class BatchMixing(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._seen = self.observer(OutermostCalls)
+        self._statistics = self.observer(StepStatistics)
+        self._has_named_a_layer = False
         self._tried: set[nn.Module] = set()
         self._round_step = self._round_epoch = 0
         self._softmax_line = ""
@@ -108,7 +112,7 @@ class BatchMixing(Check):
     @override
     def on_eval_batch_end(self, outputs: Any, batch: Any, batch_idx: int, loader: int) -> None:
         loaders = None
-        if self._seen.calls:
+        if self._seen.calls or self._statistics.line:
             stage = {"test": "test", "predict": "predict"}.get(self.run.command, "val")
             loaders = getattr(self.run.trainer, f"{stage}_dataloaders")
         self._probe(loaders)
@@ -123,8 +127,20 @@ class BatchMixing(Check):
             elif experiments := readings(self.run.module, call, batch, loaders):
                 self._tried.add(call.module)
                 self._try(*experiments)
-        if line := self._softmax_line:
-            self._softmax_line = ""
+        # Whatever was excused in a layer, the step would show the same mistake again.
+        if not self._has_named_a_layer:
+            self._judge_step(loaders)
+        self._softmax_line = self._statistics.line = ""
+
+    def _judge_step(self, loaders: Any) -> None:
+        if (line := self._statistics.line) and stacks_samples(self.run.module, loaders):
+            self.report(
+                line,
+                f"A layer's input was scaled by a statistic of its whole batch at {line}, during "
+                f"{self.run.activity}, at step {self.run.step}.\n{_WHY}",
+                "use each sample's own statistics, or fixed ones from the training set.",
+            )
+        elif line := self._softmax_line:
             self.report(
                 line,
                 f"The loss at {line} got a softmax over the batch, at step {self.run.step}."
@@ -140,8 +156,7 @@ class BatchMixing(Check):
     def _report_layer(self, layer: nn.Module) -> None:
         kind = type(layer).__name__
         path = self.run.path(layer) or kind
-        # Whatever is excused, the loss would show the same mistake again.
-        self._softmax_line = ""
+        self._has_named_a_layer = True
         owners = [part for part in self.run.module.modules() if layer in part.modules()]
         # The design may be stated by a block around the layer, unless that is one of torch's.
         owners = [layer] if type(layer).__module__.startswith("torch.nn.") else owners

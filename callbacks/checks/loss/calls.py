@@ -52,12 +52,12 @@ class OutermostCalls(Observer):
         self.calls: dict[nn.Module, Call] = {}
         self._outermost: nn.Module | None = None
         self._is_redirected = False
-        self._keeps_layout = self._kept_layout_at_call = True
+        self.keeps_layout = self._kept_layout_at_call = True
 
     @override
     def on_train_batch_start(self, batch: Any) -> None:
         self.batch, self.calls, self._outermost = batch, {}, None
-        self._keeps_layout = True
+        self.keeps_layout = True
 
     @override
     def on_eval_batch_start(self, batch: Any, batch_idx: int, loader: int) -> None:
@@ -74,16 +74,16 @@ class OutermostCalls(Observer):
             self._is_redirected = False
         elif self.run.path(module) is not None:
             self._outermost = module
-            self._keeps_layout &= all(a.is_contiguous() for a in args if is_dense(a))
-            self._kept_layout_at_call = self._keeps_layout
+            self.keeps_layout &= all(a.is_contiguous() for a in args if is_dense(a))
+            self._kept_layout_at_call = self.keeps_layout
             # What compiled code does can't be seen.
-            self._keeps_layout &= "_orig_mod" not in module._modules
+            self.keeps_layout &= "_orig_mod" not in module._modules
             if module is not self.run.module:
                 self._look_for_direct_forward()
 
     @override
     def on_operation(self, operation: Operation) -> None:
-        self._keeps_layout &= operation.name not in _MAY_MOVE_AXES
+        self.keeps_layout &= operation.name not in _MAY_MOVE_AXES
         if self._outermost is None:
             self._look_for_direct_forward()
 
@@ -100,6 +100,10 @@ class OutermostCalls(Observer):
                     kwargs,
                     self._kept_layout_at_call,
                 )
+
+    @property
+    def is_in_call(self) -> bool:
+        return self._outermost is not None
 
     def release(self, reader: Check) -> None:
         """Lets go of the batch, unless a check that comes after this one has yet to read it."""

@@ -11,8 +11,8 @@ from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.loss import scores as graph
 from lit_guide.callbacks.checks.loss.calls import OutermostCalls
 from lit_guide.callbacks.checks.loss.formulas import FORMULA_STEPS, Suspect, suspect_in
+from lit_guide.callbacks.checks.loss.repeats import repeat
 from lit_guide.callbacks.checks.loss.scores import LOG_PROBABILITIES, LOGITS, PROBABILITIES
-from lit_guide.callbacks.checks.loss.side_pass import side_pass
 from lit_guide.callbacks.checks.loss.tensors import calling_line, is_dense
 
 # What each loss expects, and the dimension of its classes.
@@ -177,7 +177,7 @@ class LossInput(Check):
             return False
         sources = set()
         for call in self._seen.calls.values():
-            result = side_pass(self.run.module, call, with_graph=True)
+            result = repeat(self.run.module, call, with_graph=True)
             for output in result.outputs.values() if result else ():
                 if is_dense(output) and output.numel() == count:
                     sources.add(graph.name_of(graph.origin(output.grad_fn)))

@@ -6,9 +6,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, default_collate
 
+from lit_guide.callbacks._guard.side_pass import storage_of
 from lit_guide.callbacks.checks.loss.calls import Call
 from lit_guide.callbacks.checks.loss.sample_swap import Experiment
-from lit_guide.callbacks.checks.loss.tensors import is_dense, named_tensors, storage_of
+from lit_guide.callbacks.checks.loss.tensors import is_dense, named_tensors
 
 _TRANSFER_HOOKS = (
     "on_before_batch_transfer",
@@ -30,7 +31,7 @@ def readings(root: nn.Module, call: Call, batch: Any, loaders: Any) -> list[Expe
         return []
     fields = [field for field in named_tensors(batch).values() if is_dense(field) and field.ndim]
     sizes = {getattr(getattr(one, "batch_sampler", None), "batch_size", None) for one in loaders}
-    is_stacked = len({len(field) for field in fields}) == 1 and _stacks_samples(root, loaders)
+    is_stacked = len({len(field) for field in fields}) == 1 and stacks_samples(root, loaders)
     if is_stacked:
         sizes = {len(field) for field in fields}
     else:
@@ -59,12 +60,13 @@ def readings(root: nn.Module, call: Call, batch: Any, loaders: Any) -> list[Expe
     return [likeliest]
 
 
-def _stacks_samples(root: Any, loaders: list[Any]) -> bool:
+def stacks_samples(root: Any, loaders: Any) -> bool:
     """Whether batches arrive as torch stacked them, which is with the samples first."""
     owners = [owner for owner in (root, root.trainer.datamodule) if owner is not None]
     hooks = [getattr(owner, name) for owner in owners for name in _TRANSFER_HOOKS]
     return all(getattr(hook, "__module__", "").endswith("core.hooks") for hook in hooks) and all(
-        type(loader) is DataLoader and loader.collate_fn is default_collate for loader in loaders
+        type(loader) is DataLoader and loader.collate_fn is default_collate
+        for loader in _flatten(loaders)
     )
 
 

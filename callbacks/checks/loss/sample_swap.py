@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from lit_guide.callbacks._guard.side_pass import storage_of
 from lit_guide.callbacks.checks.loss.calls import Call
-from lit_guide.callbacks.checks.loss.side_pass import Pass, side_pass
-from lit_guide.callbacks.checks.loss.tensors import is_dense, storage_of
+from lit_guide.callbacks.checks.loss.repeats import Pass, repeat
+from lit_guide.callbacks.checks.loss.tensors import is_dense
 
 _SLICE = 5
 # How many numbers these draw depends on their input, so one sample shifts the others' noise.
@@ -65,10 +66,10 @@ class Experiment:
         return bool(moved) and all(_is_confined(mask, self.size) for mask in moved)
 
     def _pair(self, kept: int, sample: int, with_layers: bool = False) -> tuple[Pass, Pass] | None:
-        before = side_pass(self.root, self.call, self._edit(kept, None), with_layers=with_layers)
+        before = repeat(self.root, self.call, self._edit(kept, None), with_layers=with_layers)
         if before is None or any(name in _REJECTION_SAMPLERS for name, _ in before.draws):
             return None
-        after = side_pass(self.root, self.call, self._edit(kept, sample), with_layers=with_layers)
+        after = repeat(self.root, self.call, self._edit(kept, sample), with_layers=with_layers)
         return None if after is None or after.draws != before.draws else (before, after)
 
     def _edit(self, kept: int, sample: int | None) -> Callable[[Tensor], Tensor]:
@@ -92,7 +93,7 @@ class Experiment:
         return edit
 
     def _is_repeatable(self, first: Pass) -> bool:
-        again = side_pass(self.root, self.call, self._edit(self.size, None))
+        again = repeat(self.root, self.call, self._edit(self.size, None))
         return again is not None and not any(
             mask.any() for mask in _changes(first.outputs, again.outputs).values()
         )

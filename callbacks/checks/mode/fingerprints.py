@@ -57,7 +57,9 @@ def saved_state(root: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
 def is_readable(tensor: Tensor) -> bool:
     is_plain = type(tensor) in (Tensor, nn.Parameter) and not is_lazy(tensor)
     return (
-        is_plain and tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
+        is_plain
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
     )
 
 

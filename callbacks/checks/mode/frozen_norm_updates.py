@@ -69,7 +69,6 @@ class FrozenNormUpdates(Check):
 
     rule = "frozen-norm-updates"
     needs_whole_model = True
-    every_step = frozenset({"on_train_batch_start"})
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -135,6 +134,7 @@ class FrozenNormUpdates(Check):
             if has_moved and not is_left_trainable:
                 if not self._suspects:
                     self._batches_waited = 0
+                    self.listen_on_every_step("on_train_batch_start")
                 self._suspects[layer] = _Suspect(weights, _samples(weights), self.run.step)
 
     @override
@@ -145,6 +145,7 @@ class FrozenNormUpdates(Check):
 
     def _judge(self) -> None:
         suspects, self._suspects = self._suspects, {}
+        self.listen_on_every_step()
         frozen: dict[str, nn.Module] = {}
         following: dict[str, nn.Module] = {}
         for layer, suspect in suspects.items():

@@ -8,10 +8,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from lit_guide.callbacks._guard.events import Listener
+from lit_guide.callbacks._guard.layers import HAVE_A_FAST_PATH
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks._support.module_hooks import is_capturing
-
-_HAVE_A_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
 
 class CallTracer(TorchFunctionMode):
@@ -37,7 +36,7 @@ class CallTracer(TorchFunctionMode):
         module = self._running[-1]
         if len(self._running) == 1:
             self.__enter__()
-        is_fragile = isinstance(module, _HAVE_A_FAST_PATH) or "_orig_mod" in module._modules
+        is_fragile = isinstance(module, HAVE_A_FAST_PATH) or "_orig_mod" in module._modules
         if is_fragile and self.leave():
             self._resting_in = module
 

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lit_guide.callbacks._guard.tracing import Operation
+from lit_guide.callbacks.checks.mode.fingerprints import is_readable
 
 
 def _spellings(names: str) -> frozenset[str]:
@@ -23,6 +25,7 @@ _TIMES = _spellings("mul multiply")
 _OVER = _spellings("div truediv divide true_divide")
 _PLUS = _spellings("add")
 _SELECTS = _spellings("masked_fill where setitem")
+_IMPORTS = _spellings("tensor as_tensor")
 _READS = _spellings("getitem sum masked_select")
 _KEEPS = _spellings(
     "sub rsub invert logical_not to type type_as float half bfloat16 double long int view view_as "
@@ -30,7 +33,7 @@ _KEEPS = _spellings(
 )
 OPERATIONS = (
     _COINS | _UNIFORM | _NORMAL | _THRESHOLDS | _TIMES | _OVER | _PLUS | _SELECTS | _READS | _KEEPS
-)
+) | _IMPORTS
 
 
 @dataclass
@@ -74,6 +77,7 @@ class MaskTracker:
         self._noise = WeakIdKeyDictionary()
         self._masked = WeakIdKeyDictionary()
         self._scaled_up = WeakIdKeyDictionary()
+        self._numpy_position = _numpy_position()
 
     def follow(self, operation: Operation) -> tuple[Masking, Tensor] | None:
         """Returns the masking and the data that it was applied to, if this operation is one."""
@@ -84,6 +88,7 @@ class MaskTracker:
         if name in _COINS or name in _UNIFORM or name in _NORMAL:
             self._note_draw(operation)
             return None
+        self._note_numpy_draw([result] if name in _IMPORTS else tensors, name in _IMPORTS)
         random = [tensor for tensor in tensors if tensor in self._noise]
         if not random:
             if (factors := _upscaling(operation)) and isinstance(result, Tensor):
@@ -125,6 +130,20 @@ class MaskTracker:
             form = "around one"
         self._noise[result] = _Noise(form, _Draw(constants=_constants(settings)))
 
+    def _note_numpy_draw(self, tensors: list[Tensor], are_copies: bool) -> None:
+        """NumPy's draws can't be traced, but a mask that arrives right after one is its result."""
+        last, self._numpy_position = self._numpy_position, _numpy_position()
+        if last == self._numpy_position:
+            return
+        for tensor in filter(is_readable, tensors):
+            # Memory that is shared with an array can't be resized.
+            is_imported = are_copies or not tensor.untyped_storage().resizable()
+            if is_imported and tensor.numel() and not tensor.is_complex():
+                if ((tensor == 0) | (tensor == tensor.max())).all():
+                    self._noise[tensor] = _Noise("mask", _Draw())
+                elif tensor.min() >= 0 and tensor.max() < 1:
+                    self._noise[tensor] = _Noise("uniform", _Draw())
+
     def _masking(
         self, operation: Operation, noise: _Noise, mask: Tensor, data: Tensor
     ) -> Masking | None:
@@ -142,6 +161,11 @@ class MaskTracker:
             return None
         factors = noise.factors + self._scaled_up.get(data, ())
         return Masking(noise.draw, factors, mask.shape == data.shape)
+
+
+def _numpy_position() -> tuple[int, int]:
+    state: Any = np.random.get_state(legacy=False)["state"]
+    return int(state.get("key", [0])[0]), state.get("pos", 0)
 
 
 def _after(noise: _Noise, operation: Operation) -> _Noise:

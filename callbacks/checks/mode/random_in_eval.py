@@ -59,9 +59,9 @@ class RandomInEval(EvaluationCheck):
         models; conditions dropped for guidance. Monte Carlo dropout gets a hint.
 
     Known false alarms and misses:
-        It warns of dropout that is a generator's source of noise. It misses masks drawn by NumPy
-        or `random`, layers that their parent skips at random, masks of whole channels or samples
-        that aren't rescaled, and compiled code outside the sanity check.
+        It warns of dropout that is a generator's source of noise. It misses masks drawn by
+        `random` or a NumPy `Generator`, layers that their parent skips at random, masks of whole
+        channels or samples that aren't rescaled, and compiled code outside the sanity check.
     """
 
     rule = "random-in-eval"

@@ -13,6 +13,7 @@ from lit_guide.callbacks._guard.evaluation_observer import EvaluationObserver
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.mode.buffer_use import BufferUse
+from lit_guide.callbacks.checks.mode.constraints import Constraints
 from lit_guide.callbacks.checks.mode.evaluating import (
     EvaluationCheck,
     called_at,
@@ -73,7 +74,8 @@ class StateChangedInEval(EvaluationCheck):
 
     Stays quiet on:
         Metric state, caches, buffers that aren't persistent, averaged weights that are swapped in
-        and back, test-time adaptation that is undone, and BatchNorm recalibration in a hook.
+        and back, weights that every forward pass masks, clamps or normalizes, test-time adaptation
+        that is undone, and BatchNorm recalibration in a hook.
 
     Known false alarms and misses:
         It warns of test-time adaptation that is meant to last. It misses a change to a few
@@ -84,12 +86,12 @@ class StateChangedInEval(EvaluationCheck):
 
     rule = "state-changed-in-eval"
     needs_whole_model = True
-    every_step = frozenset({"on_train_batch_start", "on_before_update"})
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.observer(EvaluationObserver).follow_calls_by_hand(self, self._before, self._after)
         self._use = self.observer(BufferUse)
+        self._constrained = self.observer(Constraints).weights
         self._evaluations: Counter[str] = Counter()
         self._inspected_at: dict[str, int] = {}
         self._current: Changes | None = None
@@ -102,8 +104,9 @@ class StateChangedInEval(EvaluationCheck):
 
     @override
     def on_train_batch_start(self, batch: Any) -> None:
-        if self._pending:
-            self._settle()
+        self._settle()
+        if not self._swapped_in:
+            self.listen_on_every_step()
 
     @override
     def on_before_update(self, optimizer: Optimizer) -> None:
@@ -135,13 +138,15 @@ class StateChangedInEval(EvaluationCheck):
         if self._current is not None and len(originals := self._current.originals) == 1:
             originals.append(state_of(self.run.module))
             self._swapped_in = {name: originals[1][name] for name in changed(*originals)}
+            if self._swapped_in:
+                self._wait_for_training()
 
     @override
     def on_eval_batch_end(self, outputs: Any, batch: Any, batch_idx: int, loader: int) -> None:
         if (changes := self._current) is None:
             return
         if self._after_first_batch is None:
-            self._after_first_batch = buffer_state_of(self.run.module)
+            self._after_first_batch = buffer_state_of(self.run.module, self._constrained)
         # By the epoch's end, another callback may have swapped its weights out again.
         if may_be_last_batch(self.run, batch_idx, loader):
             now = state_of(self.run.module)
@@ -158,6 +163,7 @@ class StateChangedInEval(EvaluationCheck):
         if changes is not None and changes.names:
             changes.forget_what_was_restored(self.run.module)
             self._pending.append(changes)
+            self._wait_for_training()
 
     @override
     def on_end(self) -> None:
@@ -204,9 +210,13 @@ class StateChangedInEval(EvaluationCheck):
         if names := changed(before, state_of(self.run.module)):
             if not changes.names:
                 self._pending.append(changes)
+                self._wait_for_training()
                 changes.site = find_call_site()
             changes.ongoing |= set(names) & set(changes.names)
             changes.names = list(dict.fromkeys([*changes.names, *names]))
+
+    def _wait_for_training(self) -> None:
+        self.listen_on_every_step("on_train_batch_start", "on_before_update")
 
     def _settle(self) -> None:
         """Judges evaluations once every hook has had its chance to undo their changes."""
@@ -219,6 +229,8 @@ class StateChangedInEval(EvaluationCheck):
             culprits, names = [], set(changes.names)
             for name, owner, tensor in saved_state(self.run.module):
                 if name not in names or self.is_ignored(name) or "cache" in name.lower():
+                    continue
+                if id(tensor) in self._constrained and name not in changes.ongoing:
                     continue
                 is_learned = isinstance(tensor, nn.Parameter) or keeps_running_statistics(owner)
                 if is_learned or (not changes.is_first and self._feeds(name, changes)):

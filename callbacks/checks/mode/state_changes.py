@@ -50,8 +50,11 @@ def state_of(root: nn.Module, names: set[str] | None = None) -> State:
     return fingerprints({n: t for n, _, t in saved_state(root) if names is None or n in names})
 
 
-def buffer_state_of(root: nn.Module) -> State:
-    return fingerprints({n: t for n, _, t in saved_state(root) if not isinstance(t, nn.Parameter)})
+def buffer_state_of(root: nn.Module, also: set[int]) -> State:
+    tensors = {name: tensor for name, _, tensor in saved_state(root)}
+    return fingerprints(
+        {n: t for n, t in tensors.items() if not isinstance(t, nn.Parameter) or id(t) in also}
+    )
 
 
 def may_be_last_batch(run: Run, batch_idx: int, loader: int) -> bool:

@@ -155,6 +155,33 @@ def test_a_softmax_over_the_batch_in_the_step_is_named():
 
 
 @pytest.mark.usefixtures("fresh_compiler")
+def prepared_in_the_step(prepare, **options):
+    class Prepares(Scored):
+        def loss(self, batch):
+            return F.cross_entropy(self.net(prepare(batch[0])), batch[1])
+
+    return lambda: Prepares(**options)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [lambda x: (x - x.mean(0)) / (x.std(0) + 1e-5), lambda x: x / (x.max() - x.min())],
+    ids=["standardized", "range"],
+)
+def test_batch_statistics_in_the_step_are_named(prepare):
+    assert_named(RULE, prepared_in_the_step(prepare), where="test_batch_mixing.py", max_epochs=1)
+
+
+def test_statistics_of_each_sample_or_for_the_loss_alone_are_quiet():
+    assert_sound(prepared_in_the_step(lambda x: x - x.mean(1, keepdim=True)), max_epochs=1)
+    assert_sound(lambda: Scored(lambda z, y: F.cross_entropy(z - z.mean(0), y)), max_epochs=1)
+    net = nn.Sequential(mlp(), Apply(lambda z: z.mean(0)))
+    over_time = prepared_in_the_step(
+        lambda x: x - x.mean(0), net=net, shape=(8, 4), collate=time_first
+    )
+    assert_sound(over_time, max_epochs=1)
+
+
 def test_a_layer_inside_a_compiled_network_is_named():
     net = torch.compile(nn.Sequential(mlp(), nn.LogSoftmax(0)), backend="aot_eager")
     assert_named(RULE, lambda: Scored(net=net), where="net.1", max_epochs=1, limit_val_batches=0)

@@ -59,7 +59,7 @@ def test_a_loop_written_by_hand_without_no_grad(hook, faulty):
 
 def test_a_fault_that_starts_late_is_found_at_its_step():
     start = at("on_train_epoch_start", lambda m: setattr(m, "grad", m.current_epoch >= 5))
-    guard = Guard()
+    guard = Guard(select=[RULE])
     fit(Evaluates(grad=False), start, guard, max_epochs=8)
     assert [(finding.rule, finding.step) for finding in guard.findings] == [(RULE, 24)]
 

@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 from torchmetrics import MeanSquaredError
 
 from lit_guide.callbacks import Guard
-from tests.callbacks.jobs import Plain, at, findings, loader
+from tests.callbacks.jobs import Plain, at, findings
+from tests.checks.jobs import Job
 from tests.helpers import quiet_trainer
 
 INPUTS = torch.arange(16.0).reshape(4, 4)
@@ -35,10 +36,12 @@ def test_lightnings_own_callbacks(callback):
 
 
 def test_a_learning_rate_search():
-    guard, module = Guard(), job()
+    guard, module = Guard(), job(Job)
     trainer = quiet_trainer(callbacks=[guard])
-    Tuner(trainer).lr_find(module, loader(), loader(), num_training=14, early_stop_threshold=None)
-    trainer.fit(module, loader(), loader())
+    loaders = module.train_dataloader(), module.val_dataloader()
+    module.lr = 0.05
+    Tuner(trainer).lr_find(module, *loaders, num_training=14, early_stop_threshold=None)
+    trainer.fit(module, *loaders)
     assert guard.findings == []
 
 

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -35,6 +36,8 @@ DROPOUTS = {
     "filled": lambda x: x.masked_fill(torch.rand(x.shape) < 0.2, 0.0),
     "chosen": lambda x: torch.where(torch.rand(x.shape) < 0.8, x / 0.8, torch.zeros_like(x)),
     "gaussian": lambda x: x * (1 + 0.3 * torch.randn_like(x)),
+    "numpy": lambda x: x * torch.from_numpy(np.random.binomial(1, 0.8, x.shape)).float() / 0.8,
+    "numpy, copied": lambda x: x * (torch.tensor(np.random.rand(*x.shape)) > 0.2),
     "drop-path": drop_path,
     "built on the spot": lambda x: nn.Dropout(0.2)(x),
 }

@@ -191,6 +191,38 @@ def test_metric_state_caches_and_recalibration_stay_quiet(build):
     assert RULE not in {finding.rule for finding in assert_sound(build)}
 
 
+class Constrained(nn.Linear):
+    def __init__(self, constrain):
+        super().__init__(8, 8)
+        self.constrain = constrain
+
+    def forward(self, inputs):
+        self.constrain(self.weight)
+        return super().forward(inputs)
+
+
+CONSTRAINTS = {
+    "mask": lambda weight: weight.data.mul_(torch.ones(8, 8).tril()),
+    "clamp": lambda weight: weight.data.clamp_(-0.01, 0.01),
+    "norm": lambda weight: setattr(weight, "data", nn.functional.normalize(weight.data)),
+}
+
+
+@pytest.mark.parametrize("kind", CONSTRAINTS)
+def test_weights_that_every_forward_pass_constrains_stay_quiet(kind):
+    class Validated(Job):
+        def run(self, trainer):
+            trainer.validate(self, verbose=False)
+            trainer.fit(self)
+
+    assert_sound(lambda: Validated(around(Constrained(CONSTRAINTS[kind]))), max_epochs=2)
+
+
+def test_weights_that_every_forward_pass_moves_further_are_named():
+    decays = Constrained(lambda weight: weight.data.mul_(0.99))
+    assert_named(RULE, lambda: Job(around(decays)), where="net.1.weight")
+
+
 TWO_RANKS = """
 from torch import nn
 
@@ -206,10 +238,11 @@ class Prints(Job):
             print("found", [finding.where for finding in guard.findings], flush=True)
 
 
-for faulty in (False, True):
+two_ranks = {"devices": 2, "strategy": "ddp_fork"}
+for faulty, sanity_steps in ((False, 0), (False, 2), (True, 0)):
     guard = Guard(select=RULE)
     net = around(nn.BatchNorm1d(8), Centers(faulty))
-    run_job(lambda: Prints(net), guard, devices=2, strategy="ddp_fork")
+    run_job(lambda: Prints(net), guard, num_sanity_val_steps=sanity_steps, **two_ranks)
 """
 
 
@@ -218,4 +251,4 @@ def test_the_buffers_that_ddp_copies_between_ranks_are_no_change():
     Path("ranks.py").write_text(TWO_RANKS)
     done = run_python("ranks.py")
     found = [line for line in done.stdout.splitlines() if line.startswith("found")]
-    assert found == ["found []", "found ['net.2.center']"], done.stderr
+    assert found == ["found []", "found []", "found ['net.2.center']"], done.stderr

@@ -122,7 +122,7 @@ def test_a_fault_that_starts_late_is_found_at_its_step():
     def start(module):
         module.evaluates_in_train_mode = module.current_epoch >= 5
 
-    guard = Guard()
+    guard = Guard(select=[RULE])
     fit(Switches(False), at("on_train_epoch_start", start), guard, max_epochs=8)
     assert [(finding.rule, finding.step) for finding in guard.findings] == [(RULE, 24)]
 

@@ -1,11 +1,10 @@
-"""A forward pass in eval mode that leaves nothing behind."""
+"""Forward passes of the guard's own, which leave nothing behind."""
 
 import random
 import warnings
 from collections import OrderedDict, deque
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,78 +12,40 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from lit_guide.callbacks._support.module_hooks import eagerly
-from lit_guide.callbacks.checks.loss.calls import Call
-from lit_guide.callbacks.checks.loss.tensors import map_tensors, named_tensors, storage_of
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
-_PRODUCTS = ("mm", "bmm", "_cdist_forward", "_euclidean_dist")
 _MODULE_FIELDS = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
 # Longer containers are data, such as a vocabulary, and copying them would cost too much.
 _LONGEST_COPIED = 10_000
 
-
-@dataclass
-class Pass:
-    """What a side pass gave.
-
-    Attributes:
-        outputs: The output's tensors, by path.
-        layers: If asked for, each layer's input and output tensors, in the order they returned.
-        draws: The name and shape of each random draw.
-        compared_pairs: Whether it built a square table from two sets of activations.
-        last_layer_output: What the last linear layer returned.
-    """
-
-    outputs: dict[str, Tensor] = field(default_factory=dict)
-    layers: list[tuple[nn.Module, dict[str, Tensor], dict[str, Tensor]]] = field(
-        default_factory=list
-    )
-    draws: list[tuple[str, Any]] = field(default_factory=list)
-    compared_pairs: bool = False
-    last_layer_output: Tensor | None = None
+# Gets one of torch's lowest-level operators, its arguments and its result.
+OperatorHandler = Callable[[Any, tuple[Any, ...], Any], None]
 
 
+@contextmanager
 def side_pass(
-    root: nn.Module,
-    call: Call,
-    change: Callable[[Tensor], Tensor] = lambda tensor: tensor,
-    *,
-    with_layers: bool = False,
-    with_graph: bool = False,
-) -> Pass | None:
-    """Repeats a call on changed copies of its inputs. Returns None if that can't be done."""
-    parts = list(call.module.modules())
-    # A scripted module keeps its state where it can't be put back.
-    if any(isinstance(part, torch.jit.ScriptModule) for part in parts):
-        return None
-    result = Pass()
-    is_single = all(
-        p.dtype not in (torch.float16, torch.bfloat16) for p in call.module.parameters()
-    )
+    root: nn.Module, modules: Iterable[nn.Module], on_operator: OperatorHandler | None = None
+) -> Iterator[None]:
+    """Lets `modules` run uncompiled, without gradients or hooks, and undoes all that they change.
 
-    def prepare(tensor: Tensor) -> Tensor:
-        # Autocast is off here, so what it made half precise wouldn't suit the weights.
-        is_half = tensor.dtype in (torch.float16, torch.bfloat16)
-        return change(tensor).to(
-            torch.float32 if is_half and is_single else tensor.dtype, copy=True
-        )
-
-    def record(layer: nn.Module, args: Any, output: Any) -> None:
-        result.layers.append((layer, named_tensors(args), named_tensors(output)))
-
+    That covers their attributes and modes, writes to any tensor, and the random state. Enter
+    `suppress(Exception)` first: the user's forward may run out of memory or miss its hooks, and
+    a call of a step or of another rank raises.
+    """
+    parts = dict.fromkeys([root, *(part for module in modules for part in module.modules())])
     with ExitStack() as undo:
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         undo.enter_context(torch.inference_mode(False))
-        undo.enter_context(torch.set_grad_enabled(with_graph))
+        undo.enter_context(torch.no_grad())
         undo.enter_context(eagerly())
-        _keep_random_state(undo, call)
-        for part in dict.fromkeys([root, *parts]):
+        _keep_random_state(undo, root)
+        for part in parts:
             _keep_state(undo, part)
-            hooks = OrderedDict({-1: record} if with_layers else {})
-            vars(part).update(training=False, _forward_hooks=hooks, _forward_pre_hooks={})
+            vars(part).update(_forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
         for shared in (
             torch_modules._global_forward_hooks,
             torch_modules._global_forward_pre_hooks,
@@ -92,43 +53,55 @@ def side_pass(
             undo.callback(shared.update, dict(shared))
             shared.clear()
         vars(root).update(dict.fromkeys(_STEPS, _refuse), log=_do_nothing, print=_do_nothing)
-        try:
-            args, kwargs = map_tensors((call.args, call.kwargs), prepare)
-            weights = {storage_of(weight) for weight in call.module.parameters()}
-            with _Journal(undo, result, weights):
-                result.outputs = named_tensors(call.module(*args, **kwargs))
-        except Exception:
-            # Out of memory, or a forward pass that needs its hooks, its mode or its batch size.
-            return None
-    return result
+        with _Journal(undo, on_operator):
+            yield
+
+
+def can_run_aside(module: nn.Module) -> bool:
+    """A scripted module keeps its state where it can't be put back."""
+    return not any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
+
+
+def is_random(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in operator.tags
+
+
+def is_new_tensor(operator: Any, result: Any) -> bool:
+    """Whether the result is neither a view of an argument nor an argument that was written to."""
+    returns = operator._schema.returns
+    return isinstance(result, Tensor) and bool(returns) and returns[0].alias_info is None
+
+
+def storage_of(tensor: Tensor) -> int:
+    """The same for a tensor and its views. Zero for one that has no memory of its own."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):
+        return 0
 
 
 class _Journal(TorchDispatchMode):
     """Notes how to undo each write to a tensor from before the pass, and stops collective calls."""
 
-    def __init__(self, undo: ExitStack, result: Pass, weights: set[int]) -> None:
+    def __init__(self, undo: ExitStack, on_operator: OperatorHandler | None) -> None:
         super().__init__()
-        self._undo, self._result, self._weights = undo, result, weights
+        self._undo, self._on_operator = undo, on_operator
         self._made: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if "c10d" in func.namespace:
             _refuse()
-        name, schema = func.overloadpacket.__name__, func._schema
-        is_random = torch.Tag.nondeterministic_seeded in func.tags
-        if schema.is_mutable or is_random or "batch_norm" in name:
+        schema = func._schema
+        if schema.is_mutable or is_random(func) or "batch_norm" in schema.name:
             given = {**dict(zip((a.name for a in schema.arguments), args, strict=False)), **kwargs}
             self._before_change(schema, given)
-        output = func(*args, **kwargs)
-        if is_random:
-            self._result.draws.append((name, getattr(output, "shape", None)))
-        if isinstance(output, Tensor) and schema.returns and schema.returns[0].alias_info is None:
-            self._made.add(storage_of(output))
-            if name == "addmm":
-                self._result.last_layer_output = output
-            self._result.compared_pairs |= self._is_pairwise(name, args, output)
-        return output
+        result = func(*args, **kwargs)
+        if is_new_tensor(func, result):
+            self._made.add(storage_of(result))
+        if self._on_operator is not None:
+            self._on_operator(func, args, result)
+        return result
 
     def _before_change(self, schema: Any, given: dict[str, Any]) -> None:
         if (generator := given.get("generator")) is not None:
@@ -137,19 +110,9 @@ class _Journal(TorchDispatchMode):
             is_written = argument.alias_info is not None and argument.alias_info.is_write
             # Batch norm's schema doesn't admit that it writes.
             if is_written or (argument.name.startswith("running_") and given.get("training")):
-                for tensor in named_tensors(given.get(argument.name)).values():
-                    if storage_of(tensor) not in self._made:
+                for tensor in tree_leaves(given.get(argument.name)):
+                    if isinstance(tensor, Tensor) and storage_of(tensor) not in self._made:
                         self._undo.callback(_write_back, tensor, tensor.detach().clone())
-
-    def _is_pairwise(self, name: str, args: Any, output: Tensor) -> bool:
-        if name not in (*_PRODUCTS, "sub", "mul") or output.is_nested or output.ndim < 2:
-            return False
-        if any(not isinstance(a, Tensor) or storage_of(a) in self._weights for a in args[:2]):
-            return False
-        if name in _PRODUCTS:
-            return output.shape[-1] == output.shape[-2]
-        is_outer = output.numel() > max(args[0].numel(), args[1].numel())
-        return is_outer and output.shape[0] == output.shape[1]
 
 
 def _write_back(tensor: Tensor, values: Tensor) -> None:
@@ -159,14 +122,12 @@ def _write_back(tensor: Tensor, values: Tensor) -> None:
         tensor.data = values
 
 
-def _keep_random_state(undo: ExitStack, call: Call) -> None:
+def _keep_random_state(undo: ExitStack, root: Any) -> None:
     undo.callback(random.setstate, random.getstate())
     undo.callback(np.random.set_state, np.random.get_state())
     undo.callback(torch.set_rng_state, torch.get_rng_state())
-    tensors = [*named_tensors((call.args, call.kwargs)).values(), *call.module.parameters()]
-    for device in {
-        tensor.device for tensor in tensors if tensor.device.type not in ("cpu", "meta")
-    }:
+    devices = {root.device, *(weight.device for weight in root.parameters())}
+    for device in (device for device in devices if device.type not in ("cpu", "meta")):
         backend = torch.get_device_module(device)
         undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
 
