@@ -18,8 +18,8 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", README, flags=re.DOTALL)
 
 
-def test_a_module_its_data_and_the_training_call_fit_in_thirty_lines():
-    own_module, drop_in = blocks("python")
+def test_a_module_its_data_and_the_training_call_fit_in_thirty_lines(capsys):
+    drop_in, own_module = blocks("python")
     assert len(own_module.splitlines()) <= 30
     names = {"__name__": "readme"}
     exec(own_module, names)
@@ -27,8 +27,12 @@ def test_a_module_its_data_and_the_training_call_fit_in_thirty_lines():
     assert Path(names["trainer"].checkpoint_callback.best_model_path).is_file()
 
     exec(drop_in, names)
-    (scores,) = names["trainer"].validate(names["Digits"](), names["data"])
-    assert scores["val_accuracy"] < 0.5
+    softened = names["Digits"]()
+    softened.net.append(torch.nn.Softmax(1))
+    names["trainer"].fit_loop.max_epochs = 1
+    names["trainer"].fit(softened, names["data"])
+    (shown,) = blocks("text")
+    assert shown.partition("\n")[2] in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -1,0 +1,81 @@
+"""Under DDP, all ranks stop together, and no failure on one of them hangs the run."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import run_python
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = """
+import json
+from pathlib import Path
+import lightning.pytorch as pl
+import torch
+from lit_guide.callbacks import Guard, GuardError
+from lit_guide.callbacks.checks.results.ranks_out_of_sync import RanksOutOfSync
+from tests.checks.jobs import Job, run_job
+from tests.helpers import weights
+
+class Outcome(pl.Callback):
+    def __init__(self, guard):
+        self.guard = guard
+
+    def write(self, module, stopped_by):
+        is_finite = bool(weights(module).isfinite().all())
+        outcome = [stopped_by, module.global_step, is_finite, self.guard.failed_checks]
+        Path(f"{type(module).__name__}{module.global_rank}.json").write_text(json.dumps(outcome))
+
+    def teardown(self, trainer, module, stage):
+        self.write(module, None)
+
+    def setup(self, trainer, module, stage):
+        # Lightning calls on_exception only in the parent of forked ranks.
+        def run(loop=trainer.fit_loop.run):
+            try:
+                loop()
+            except GuardError as error:
+                self.write(module, error.finding.rule)
+                # The launcher ends the other rank as soon as one has failed.
+                trainer.strategy.barrier()
+                raise
+
+        trainer.fit_loop.run = run
+
+class PoisonedOnOneRank(Job):
+    def on_before_optimizer_step(self, optimizer):
+        if self.global_rank == 1 and self.global_step == 6:
+            self.net[0].weight.grad.fill_(torch.nan)
+
+class DropoutOnOneRank(Job):
+    def on_validation_start(self):
+        self.train(self.global_rank == 1 and self.current_epoch == 1)
+
+class BrokenCheckOnOneRank(Job):
+    def prepare_data(self):
+        RanksOutOfSync.share = lambda check: 1 / 0
+
+for job in (PoisonedOnOneRank, DropoutOnOneRank, BrokenCheckOnOneRank):
+    guard = Guard(raise_on="warning")
+    try:
+        run_job(job, guard, Outcome(guard), devices=2, strategy="ddp_fork")
+    except torch.multiprocessing.ProcessRaisedException:
+        pass
+"""
+
+
+def test_what_happens_on_one_rank_ends_both_alike():
+    done = run_python("-c", SCRIPT)
+    assert done.returncode == 0, done.stderr
+
+    def outcomes(job):
+        return [json.loads(Path(f"{job}{rank}.json").read_text()) for rank in (0, 1)]
+
+    assert outcomes("PoisonedOnOneRank") == [["non-finite", 6, True, []]] * 2
+    assert outcomes("DropoutOnOneRank") == [["train-mode-in-eval", 8, True, []]] * 2
+    assert outcomes("BrokenCheckOnOneRank") == [
+        [None, 12, True, ["ranks-out-of-sync"]],
+        [None, 12, True, []],
+    ]
