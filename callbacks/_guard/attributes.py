@@ -142,6 +142,14 @@ class Search:
         ]
 
 
+def entries_of(value: Any, most: int) -> list[tuple[str, Any]]:
+    """What is directly inside a container, object or closure, each with the step to it."""
+    opener = _opener(type(value))
+    label, entries = opener(value) if opener else ("", [])
+    entries = entries if opener is _fields else entries[:most]
+    return [(label.format(key if type(key) in _SCALARS else ...), item) for key, item in entries]
+
+
 def is_tensor(value: Any) -> bool:
     """Unlike `isinstance`, this doesn't wake a lazy proxy."""
     return issubclass(type(value), Tensor)

@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import Precision
+from torch.utils.data._utils import worker
 from torchmetrics import Metric
 
 
@@ -124,3 +125,16 @@ def is_logged_by_a_step(trainer: Trainer, name: str) -> bool:
     """Whether a step of the running loop has logged an epoch score under this name."""
     results = trainer._results.valid_items() if trainer._results else ()
     return any(r.meta.name == name and r.meta.on_epoch and "_step" in r.meta.fx for _, r in results)
+
+
+def combined_loader(trainer: Any) -> tuple[list[Any], Any, str]:
+    """The running loop's loaders in a flat list and as they were nested, and how they combine."""
+    combined = trainer._active_loop._combined_loader
+    if combined is None:
+        return [], None, "sequential"
+    return combined.flattened, combined.iterables, combined._mode
+
+
+def pose_as_worker(**info: Any) -> None:
+    """Sets what torch's `get_worker_info` returns in this process. With no arguments, None."""
+    worker._worker_info = worker.WorkerInfo(**info) if info else None

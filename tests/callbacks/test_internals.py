@@ -7,6 +7,7 @@ import lightning.pytorch as pl
 import pytest
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins import MixedPrecision, Precision
+from torch.utils.data import get_worker_info
 from torchmetrics import MaxMetric, MeanMetric
 
 from lit_guide.callbacks._support import internals
@@ -233,3 +234,19 @@ def test_is_logged_by_a_step():
         return [internals.is_logged_by_a_step(module.trainer, name) for name in names]
 
     assert seen_at("on_validation_end", read, Job())[-1] == [True, False, False]
+
+
+def test_combined_loader():
+    loaders, seen = {"a": loader()}, []
+    look = at("on_validation_start", lambda m: seen.append(internals.combined_loader(m.trainer)))
+    quiet_trainer(callbacks=[look]).validate(Plain(), loaders, verbose=False)
+    assert seen == [([loaders["a"]], loaders, "sequential")]
+
+
+def test_pose_as_worker():
+    try:
+        internals.pose_as_worker(id=1, num_workers=2, seed=3, dataset=None)
+        assert (get_worker_info().id, get_worker_info().seed) == (1, 3)
+    finally:
+        internals.pose_as_worker()
+    assert get_worker_info() is None

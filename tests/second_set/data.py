@@ -101,6 +101,10 @@ class SplitTwice(PictureJob):
 
     expected = "split-leak"
 
+    def trainer_options(self):
+        # After a sanity check Lightning rewinds the generator, and the two splits would agree.
+        return {"num_sanity_val_steps": 0}
+
     def train_dataloader(self):
         return shuffled(random_split(pictures(96), [64, 32])[0])
 

@@ -10,7 +10,7 @@ from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks.checks.data import structure
 from lit_guide.callbacks.checks.data.batches import Batches, Pass
 from lit_guide.callbacks.checks.data.fingerprints import is_irregular
-from lit_guide.callbacks.checks.data.holdings import holdings_of
+from lit_guide.callbacks.checks.data.ingredients import ingredients_of
 from lit_guide.callbacks.checks.data.rehearsal import rehearse
 
 if TYPE_CHECKING:
@@ -50,8 +50,8 @@ class AugmentedEval(Check):
 
     Known false alarms and misses:
         It warns of random test-time augmentation in the dataset. It misses augmentation inside
-        the step, and in a large set that is also shuffled. `test` and `validate` read only once,
-        so there it reads six samples twice in a forked worker, which needs Linux.
+        the step. Where a set is shuffled or read only once, as in `test`, it reads six samples
+        twice in a fork, within the limits that the page of repeated-randomness lists.
     """
 
     rule = "augmented-eval"
@@ -66,10 +66,18 @@ class AugmentedEval(Check):
     def on_eval_end(self) -> None:
         earlier = self._batches.earlier_evaluation
         for position, reading in enumerate(self._batches.evaluation):
-            if self.run.command != "fit":
+            if self.run.command != "fit" or self._has_no_twin(reading):
                 self._rehearse(reading)
             elif position < len(earlier):
                 self._compare(position, earlier[position], reading)
+
+    def _has_no_twin(self, reading: Pass) -> bool:
+        """Whether this is a first validation that may never be compared with another pass."""
+        trainer = self.run.trainer
+        if reading.number or trainer.sanity_checking:
+            return False
+        is_only_pass = trainer.max_epochs == 1 and not self._batches.earlier_evaluation
+        return is_only_pass or not structure.is_in_order(structure.sampler_of(reading.loader))
 
     def _compare(self, position: int, earlier: Pass, reading: Pass) -> None:
         changed = _changed_paths(earlier, reading)
@@ -79,7 +87,7 @@ class AugmentedEval(Check):
         # A change may be a new setting, such as a scale that is fitted after the sanity check.
         if reading.number == 0:
             self._rehearse(reading)
-        elif holdings_of(reading.loader).may_draw or self._has_transfer_hook():
+        elif ingredients_of(reading.loader).may_draw or self._has_transfer_hook():
             is_certain = not structure.is_stream(reading.loader) or any(
                 is_irregular(reading.sequence(path)) for path in reading.forms.keys() - changed
             )
@@ -100,10 +108,10 @@ class AugmentedEval(Check):
         )
 
     def _rehearse(self, reading: Pass) -> None:
-        holdings = holdings_of(reading.loader)
-        if not holdings.may_draw:
+        ingredients = ingredients_of(reading.loader)
+        if not ingredients.may_draw:
             return
-        for rehearsal in rehearse(reading.loader, holdings, seed=0)[:1]:
+        for rehearsal in rehearse(reading.loader, ingredients, seed=0)[:1]:
             changed = {
                 path
                 for first, second in zip(rehearsal.first, rehearsal.second, strict=True)
@@ -121,7 +129,7 @@ class AugmentedEval(Check):
             if other not in changed
         )
         is_input = path in (reading.input, next(iter(reading.forms)))
-        is_made_up = len(reading.forms) == 1 and not holdings_of(reading.loader).has_samples
+        is_made_up = len(reading.forms) == 1 and not ingredients_of(reading.loader).has_samples
         is_task = len(changed) > 1 or has_clean_copy or not is_input or is_made_up
         name = structure.name_of(reading.loader)
         self.report(

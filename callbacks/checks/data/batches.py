@@ -8,7 +8,7 @@ import numpy as np
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.events import Observer
-from lit_guide.callbacks.checks.data import internals
+from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.data.fingerprints import Leaf, Tally, input_path, leaves_of
 from lit_guide.callbacks.checks.data.structure import dataset_of, length
 
@@ -130,25 +130,26 @@ class Batches(Observer):
         self.evaluation_mode = "sequential"
         self._training_nest: Any = None
         self._evaluation_nest: Any = None
-        self._is_new_epoch = self._wants_batches = True
+        self._is_new_epoch = True
         self._epochs = self._evaluations = 0
 
     @override
     def on_train_batch_start(self, batch: Any) -> None:
-        if not self._wants_batches:
-            return
         if self._is_new_epoch:
             self._is_new_epoch = False
             loaders, self._training_nest, _ = internals.combined_loader(self.run.trainer)
             self.earlier_training = self.training
             self.training = self._start(loaders, self.training, self._epochs)
             self._epochs += 1
-        _distribute(batch, self._training_nest, self.training)
-        self._wants_batches = not all(reading.is_full for reading in self.training)
+        if self.every_step:
+            _distribute(batch, self._training_nest, self.training)
+            if all(reading.is_full for reading in self.training):
+                self.listen_on_every_step()
 
     @override
     def on_train_epoch_end(self) -> None:
-        self._is_new_epoch = self._wants_batches = True
+        self._is_new_epoch = True
+        self.listen_on_every_step("on_train_batch_start")
         for reading in self.training:
             reading.finish()
 

@@ -1,11 +1,13 @@
 """A class's mutable default arguments, and whether they are still as they were written."""
 
 import ast
+import dis
 import inspect
 import textwrap
 from collections import deque
 from dataclasses import dataclass, is_dataclass
 from enum import Enum
+from itertools import pairwise
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -15,6 +17,7 @@ from torch import Tensor, nn
 from lit_guide.callbacks._guard.attributes import fields_of, is_library
 
 CONTAINERS = (list, dict, set, deque, bytearray, nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_ADDERS = ("append", "extend", "insert", "add", "update", "setdefault")
 _MOST_ITEMS = 64
 _DEEPEST = 3
 
@@ -32,7 +35,7 @@ class Default:
         try:
             tree = ast.parse(textwrap.dedent(inspect.getsource(self.function)))
         except (OSError, SyntaxError):
-            return False
+            return self._is_filled_by_constructor()
         definition = tree.body[0] if tree.body else None
         if not isinstance(definition, ast.FunctionDef):
             return False
@@ -43,6 +46,12 @@ class Default:
             *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True),
         ]
         return any(_differs(node, self.value) for name, node in written if name.arg == self.name)
+
+    def _is_filled_by_constructor(self) -> bool:
+        """Whether it has items, and the constructor adds to something of its name."""
+        steps = pairwise(dis.get_instructions(self.function))
+        adds = any(one.argval == self.name and other.argval in _ADDERS for one, other in steps)
+        return adds and isinstance(self.value, CONTAINERS) and len(self.value) > 0
 
 
 def mutable_defaults(kind: type) -> list[Default]:

@@ -116,6 +116,17 @@ def has_many_possible_values(rows: np.ndarray) -> bool:
     return bool(-np.log2(np.maximum(agreement, rarest)).sum() >= 32)
 
 
+def is_formulaic(rows: np.ndarray) -> bool:
+    """Whether different rows share their pieces, as counts, cycles and templates do."""
+    distinct = np.unique(rows[:32, :128].astype(np.float64), axis=0)
+    steps = np.diff(distinct, axis=1)
+    if steps.shape[1] < 3:
+        return True
+    pieces = np.lib.stride_tricks.sliding_window_view(steps, 3, axis=1).reshape(-1, 3)
+    pieces = pieces[pieces.any(axis=1)]
+    return len(np.unique(pieces, axis=0)) <= 0.9 * len(pieces)
+
+
 def is_irregular(prints: np.ndarray) -> bool:
     """Whether a sequence is too erratic to recur by chance, unlike a count, a cycle or runs."""
     steps = np.diff(prints[:128])

@@ -80,6 +80,7 @@ class MutableDefault(Check):
     Known false alarms and misses:
         It warns of a default that is a cache on purpose. It misses changes that are made only in
         loader workers, and those made before the run to a default that isn't written as a literal.
+        Without the source, as in a shell, it sees those only if a constructor appends.
     """
 
     rule = "mutable-default"
@@ -102,15 +103,27 @@ class MutableDefault(Check):
             self._find()
 
     @override
+    def on_train_batch_end(self, outputs: Any, batch: Any) -> None:
+        self._look_for_changes()
+
+    @override
+    def on_eval_epoch_end(self) -> None:
+        self._look_for_changes()
+
+    @override
     def on_train_epoch_end(self) -> None:
+        self._look_for_changes()
+
+    def _look_for_changes(self) -> None:
+        """A list that is filled and then cleared shows its change only for a while."""
         for held in self._held.values():
-            if state_of(held.default.value) != held.first_state:
+            if held.paths and state_of(held.default.value) != held.first_state:
                 self._report_change(held)
 
     @override
     def on_end(self) -> None:
         self._find()
-        self.on_train_epoch_end()
+        self._look_for_changes()
         unchanged = [
             held
             for held in self._held.values()

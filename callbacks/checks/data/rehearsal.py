@@ -6,26 +6,31 @@ A batch doesn't show which noise went into it. Whatever the reads change ends wi
 import pickle
 import random
 import sys
-import warnings
+import threading
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
+from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.data.fingerprints import Leaf, leaves_of
-from lit_guide.callbacks.checks.data.holdings import GENERATORS, Holdings, holdings_of
+from lit_guide.callbacks.checks.data.ingredients import GENERATORS, Ingredients, ingredients_of
+from lit_guide.callbacks.checks.data.sandbox import can_fork, run_in_forks
 from lit_guide.callbacks.checks.data.structure import is_stream, length, name_of
 
 TORCH, NUMPY, PYTHON = "torch's global generator", "NumPy's global generator", "Python's `random`"
 GLOBALS = {TORCH: torch.default_generator, NUMPY: np.random, PYTHON: random}
 _SAMPLES = 6
-_TIMEOUT_SECONDS = 5
+_MOST_SECONDS = 0.6
+_MOST_THREADS = 16
+# Loaders that were too slow or reached outside the fork aren't waited for again.
+_GIVEN_UP: WeakSet[Any] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -70,43 +75,47 @@ def state_of(generator: Any) -> int:
     return zlib.crc32(state["key"], state["pos"]) if "pos" in state else hash(str(state))
 
 
-def rehearse(loader: Any, holdings: Holdings, seed: int) -> list[Rehearsal]:
+def rehearse(loader: Any, ingredients: Ingredients, seed: int) -> list[Rehearsal]:
     """Returns one rehearsal for each of up to two workers, or none where it isn't safe."""
-    if sys.platform != "linux" or is_stream(loader) or holdings.is_shared:
+    if is_stream(loader) or ingredients.is_shared or loader in _GIVEN_UP or not _may_fork(loader):
         return []
     # lit-guide's own loaders seed every sample by its epoch and index.
     if type(loader).__module__.startswith("lit_guide.") or (length(loader.dataset) or 0) < 2:
         return []
-    workers = 2 if loader.num_workers > 1 else 1
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            # The batches are empty, and collating them does the reading.
-            side = DataLoader(
-                loader.dataset,
-                batch_sampler=[[]] * workers,
-                collate_fn=partial(_read_twice, loader),
-                num_workers=workers,
-                worker_init_fn=loader.worker_init_fn if loader.num_workers else None,
-                generator=torch.Generator().manual_seed(seed),
-                multiprocessing_context="fork",
-                timeout=_TIMEOUT_SECONDS,
-            )
-            return [pickle.loads(result) for result in side]
-    except Exception:
-        # The dataset may need other keys than integers, or a device that a fork can't use.
-        return []
+    workers = range(2 if loader.num_workers > 1 else 1)
+    jobs = [partial(_read_twice, loader, worker, seed % 2**62 + worker) for worker in workers]
+    if not (rehearsals := run_in_forks(jobs, _MOST_SECONDS)):
+        _GIVEN_UP.add(loader)
+    return rehearsals
 
 
-def _read_twice(loader: Any, empty_batch: Any) -> bytes:
+def _may_fork(loader: Any) -> bool:
+    """A loader with forked workers shows that forking does this process no harm."""
+    if loader.num_workers:
+        context = loader.multiprocessing_context
+        return can_fork() and (context is None or context.get_start_method() == "fork")
+    is_calm = threading.active_count() <= _MOST_THREADS and not torch.cuda.is_initialized()
+    return can_fork() and is_calm
+
+
+def _read_twice(loader: Any, worker: int, seed: int) -> Rehearsal:
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+    workers = loader.num_workers
+    info = {"id": worker, "num_workers": workers, "seed": seed, "dataset": loader.dataset}
+    pose = partial(internals.pose_as_worker, **(info if workers else {}))
+    pose()
+    if workers and loader.worker_init_fn:
+        loader.worker_init_fn(worker)
     size = len(loader.dataset)
     indices = range(0, size, max(size // _SAMPLES, 1))[:_SAMPLES]
     seeded: dict[str, int] = {}
     torch.manual_seed = _noting(torch.manual_seed, TORCH, seeded)
     np.random.seed = _noting(np.random.seed, NUMPY, seeded)
     random.seed = _noting(random.seed, PYTHON, seeded)
-    first, second = ([_read(loader, index, seeded) for index in indices] for _ in range(2))
-    return pickle.dumps(Rehearsal(first, second))
+    first, second = ([_read(loader, index, seeded, pose) for index in indices] for _ in range(2))
+    return Rehearsal(first, second)
 
 
 def _noting(seed: Callable[..., Any], name: str, seeded: dict[str, int]) -> Any:
@@ -118,8 +127,8 @@ def _noting(seed: Callable[..., Any], name: str, seeded: dict[str, int]) -> Any:
     return seed_and_note
 
 
-def _read(loader: Any, index: int, seeded: dict[str, int]) -> Read:
-    held = {**GLOBALS, **holdings_of(loader).generators}
+def _read(loader: Any, index: int, seeded: dict[str, int], pose: Callable[[], None]) -> Read:
+    held = {**GLOBALS, **ingredients_of(loader).generators}
     before = {name: state_of(generator) for name, generator in held.items()}
     known = {id(generator) for generator in held.values()}
     made: dict[str, Any] = {}
@@ -132,12 +141,13 @@ def _read(loader: Any, index: int, seeded: dict[str, int]) -> Read:
 
     seeded.clear()
     sys.setprofile(note_new_generators)
-    try:
-        sample = loader.dataset[index]
-        batch = loader.collate_fn(sample if loader.batch_sampler is None else [sample])
-    finally:
-        sys.setprofile(None)
-    used = {**held, **holdings_of(loader).generators, **made}
+    pose()
+    sample = loader.dataset[index]
+    # In a worker, torch would collate into a new file of shared memory.
+    internals.pose_as_worker()
+    batch = loader.collate_fn(sample if loader.batch_sampler is None else [sample])
+    sys.setprofile(None)
+    used = {**held, **ingredients_of(loader).generators, **made}
     after = {name: state_of(generator) for name, generator in used.items()}
     draws = {
         name: seeded.get(name, state)

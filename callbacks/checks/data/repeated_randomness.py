@@ -10,7 +10,7 @@ from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks.checks.data import structure
 from lit_guide.callbacks.checks.data.batches import Batches, Pass
 from lit_guide.callbacks.checks.data.fingerprints import begin_alike
-from lit_guide.callbacks.checks.data.holdings import Holdings, holdings_of
+from lit_guide.callbacks.checks.data.ingredients import Ingredients, ingredients_of
 from lit_guide.callbacks.checks.data.rehearsal import GLOBALS, TORCH, Rehearsal, rehearse, state_of
 
 if TYPE_CHECKING:
@@ -21,10 +21,7 @@ _SEED_WORKERS = (
     "draw from the global generators, which torch seeds anew for each worker and epoch, or seed "
     "your own from torch.initial_seed() in worker_init_fn."
 )
-_SEED_RANKS = (
-    "add the rank to the seed once the model is built, or use workers with "
-    "seed_everything(seed, workers=True)."
-)
+_SEED_RANKS = "add the rank to its seed."
 
 
 class RepeatedRandomness(Check):
@@ -47,13 +44,15 @@ class RepeatedRandomness(Check):
 
     Stays quiet on:
         Data without augmentation, generators used only to build a dataset, and synthetic samples
-        that are made from their index. Ranks that only share dropout masks get a hint.
+        that are made from their index. Ranks that only share the global generators' stream, for
+        dropout masks or for augmenting different samples, get a hint.
 
     Known false alarms and misses:
         It warns of training noise that is fixed per sample on purpose. Where a dataset's code may
         draw and seeds, holds a generator or runs on several ranks, six samples are read in forked
-        workers to see what is drawn. That needs Linux, and isn't done for streams or for datasets
-        that hold open files or shared counters, so there it misses more.
+        workers to see what is drawn. The forks can't write to files or shared memory, and get 0.6
+        seconds. It misses more where they fail or are skipped: outside Linux, for streams and
+        open files, above 8 GB of memory, and on a GPU when the loader has no workers.
     """
 
     rule = "repeated-randomness"
@@ -66,9 +65,10 @@ class RepeatedRandomness(Check):
         self._opening: dict[str, int] = {}
         self._earlier_opening: dict[str, int] = {}
         self._drawn_in_step: set[str] = set()
-        self._holdings: dict[int, Holdings] = {}
+        self._ingredients: dict[int, Ingredients] = {}
         self._rehearsed: dict[int, Rehearsal] = {}
         self._reseeded: set[str] = set()
+        self._seeded_by_hand: set[str] = set()
         self._data_draws: dict[str, Any] = {}
 
     @override
@@ -80,6 +80,8 @@ class RepeatedRandomness(Check):
                     self._rehearse(position, reading.loader)
         elif self._batch == 1:
             self._compare_epochs()
+            self._batch = 2
+            self.listen_on_every_step()
 
     @override
     def on_train_batch_end(self, outputs: Any, batch: Any) -> None:
@@ -88,11 +90,12 @@ class RepeatedRandomness(Check):
                 self._drawn_in_step = self._moved()
             if self.run.trainer.num_training_batches == 1:
                 self._compare_epochs()
-        self._batch += 1
+            self._batch = 1
 
     @override
     def on_train_epoch_end(self) -> None:
         self._batch, self._epochs = 0, self._epochs + 1
+        self.listen_on_every_step("on_train_batch_start", "on_train_batch_end")
         for position, reading in enumerate(self._batches.training):
             self._check_workers_of_stream(position, reading)
             if position < len(self._batches.earlier_training):
@@ -111,15 +114,23 @@ class RepeatedRandomness(Check):
     def on_shared(self, shares: list[Any]) -> None:
         (data, step), (other_data, other_step) = shares[:2]
         for name in (name for name in data if data[name] == other_data.get(name)):
-            self._report(name, "Every rank augments its samples with the same draws", _SEED_RANKS)
+            seen = "Every rank augments its samples with the same draws"
+            if name in GLOBALS and name not in self._seeded_by_hand:
+                self._hint_at_ranks(name, seen)
+            else:
+                self._report(name, seen, _SEED_RANKS)
         for name in (name for name in step if step[name] == other_step.get(name)):
-            self.report(
-                name,
-                f"Every rank's training step makes the same draws from {name}.\n"
-                "The ranks share dropout masks and noise, which regularizes a little less.",
-                "add the rank to the seed once the model is built.",
-                severity="hint",
-            )
+            self._hint_at_ranks(name, "Every rank's training step makes the same draws")
+
+    def _hint_at_ranks(self, generator: str, seen: str) -> None:
+        self.report(
+            generator,
+            f"{seen}, from {generator}.\n"
+            "Different samples share masks and noise, which regularizes a little less.",
+            "add the rank to the seed once the model is built, and pass workers=True to "
+            "seed_everything.",
+            severity="hint",
+        )
 
     def _states(self) -> dict[str, int]:
         states = {name: state_of(generator) for name, generator in GLOBALS.items()}
@@ -139,27 +150,31 @@ class RepeatedRandomness(Check):
             self._report(name, "This epoch repeats the last one's draws", _SEED_ONCE)
 
     def _rehearse(self, position: int, loader: Any) -> None:
-        holdings = self._holdings[position] = holdings_of(loader)
+        ingredients = self._ingredients[position] = ingredients_of(loader)
         workers = structure.workers_of(loader)
         has_ranks = self.run.trainer.world_size > 1 and self._epochs == 0
         is_reset = self._opening[TORCH] == self._earlier_opening.get(TORCH)
-        is_suspect = holdings.may_seed or (workers and (holdings.generators or is_reset))
-        if not holdings.may_draw or not (is_suspect or has_ranks):
+        is_suspect = ingredients.may_seed or (workers and (ingredients.generators or is_reset))
+        if not ingredients.may_draw or not (is_suspect or has_ranks):
             return
         # The real workers' seeds come from this generator, so they are equal where it is.
         own = structure.attributes(loader).get("generator")
         seed = self._opening[TORCH] if own is None else state_of(own)
-        rehearsals = rehearse(loader, holdings, seed)
+        rehearsals = rehearse(loader, ingredients, seed)
         if rehearsals:
             for name in rehearsals[0].generators:
-                self._judge(name, loader, holdings, rehearsals, self._rehearsed.get(position))
-            self._rehearsed[position] = rehearsals[0]
+                self._judge(name, loader, ingredients, rehearsals, self._rehearsed.get(position))
+            first = self._rehearsed[position] = rehearsals[0]
+            if has_ranks and workers and loader.worker_init_fn and ingredients.may_seed:
+                # Draws that another seed doesn't change owe nothing to the global stream.
+                for other in rehearse(loader, ingredients, seed + 2)[:1]:
+                    self._seeded_by_hand |= {n for n in GLOBALS if other.draws(n) == first.draws(n)}
 
     def _judge(
         self,
         name: str,
         loader: Any,
-        holdings: Holdings,
+        ingredients: Ingredients,
         rehearsals: list[Rehearsal],
         earlier: Rehearsal | None,
     ) -> None:
@@ -169,7 +184,7 @@ class RepeatedRandomness(Check):
             self._reseeded.add(name)
             # Another sampler's keys may carry the epoch.
             has_plain_keys = bool(structure.parts_of(loader))
-            if is_as_before and has_plain_keys and holdings.has_samples:
+            if is_as_before and has_plain_keys and ingredients.has_samples:
                 self._report_reseeding(name, loader)
             return
         workers = loader.num_workers
@@ -204,23 +219,27 @@ class RepeatedRandomness(Check):
                 self._report(name, "This epoch repeats the last one's draws", _SEED_WORKERS)
         # Persistent workers never see an epoch that is set on the main process's dataset.
         rehearsal = self._rehearsed.get(position)
-        if self._epochs == 2 and rehearsal and self._holdings[position].has_samples and len(now):
+        if self._epochs == 2 and rehearsal and self._ingredients[position].has_samples and len(now):
             reseeded = [name for name in rehearsal.generators if rehearsal.is_reseeded(name)]
             if reseeded and np.isin(now, before).all():
                 self._report_reseeding(reseeded[0], loader)
 
     def _generator_of_stream(self, position: int, reading: Pass) -> str | None:
         """One that the stream's code uses, and that its workers copy or seed themselves."""
-        holdings, loader = self._holdings.get(position), reading.loader
-        if holdings is None or not structure.is_stream(loader) or not structure.workers_of(loader):
+        ingredients, loader = self._ingredients.get(position), reading.loader
+        if (
+            ingredients is None
+            or not structure.is_stream(loader)
+            or not structure.workers_of(loader)
+        ):
             return None
         stored = structure.rows_behind(loader)
         if stored is not None and np.isin(reading.sequence(reading.input), stored.prints).all():
             return None
-        used = (name for name in holdings.generators if name.split(".")[-1] in holdings.names)
+        used = (name for name in ingredients.generators if name.split(".")[-1] in ingredients.names)
         code = getattr(loader.worker_init_fn, "__code__", None)
         seeds = code is not None and not {"seed", "manual_seed"}.isdisjoint(code.co_names)
-        is_seeded = seeds and holdings.may_draw and not holdings.has_samples
+        is_seeded = seeds and ingredients.may_draw and not ingredients.has_samples
         return next(used, "the generator that worker_init_fn seeds" if is_seeded else None)
 
     def _report_reseeding(self, name: str, loader: Any) -> None:

@@ -1,5 +1,6 @@
 """The rule split-leak."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -14,8 +15,9 @@ from lit_guide.callbacks.checks.data.fingerprints import (
     Tally,
     has_many_possible_values,
     is_continuous,
+    is_formulaic,
 )
-from lit_guide.callbacks.checks.data.holdings import holdings_of
+from lit_guide.callbacks.checks.data.ingredients import ingredients_of
 
 if TYPE_CHECKING:
     from lit_guide.callbacks._guard.run import Run
@@ -26,10 +28,10 @@ class _Rows:
     """Inputs that would not be equal by chance."""
 
     tally: Tally
-    is_continuous: bool
+    specimen: np.ndarray
 
 
-# A `test` after `fit` is a run of its own. Only fingerprints outlive the `fit`, and not its data.
+# A `test` after `fit` is a run of its own. Only fingerprints and a few rows outlive the `fit`.
 _TRAINED_ON: WeakKeyDictionary[Any, list[_Rows]] = WeakKeyDictionary()
 
 
@@ -57,7 +59,8 @@ class SplitLeak(Check):
 
     Known false alarms and misses:
         It warns when a model splits its batches by itself. It misses near copies, such as
-        overlapping windows, and copies that are read from disk and then augmented.
+        overlapping windows, and copies that are read from disk and then augmented, unless both
+        sides index the same list of files. A table of 32 or more prototypes counts as copies.
     """
 
     rule = "split-leak"
@@ -117,9 +120,10 @@ class SplitLeak(Check):
         # The sanity check's draws are undone, so BoringModel draws the same set twice.
         is_demo = ".demos." in type(structure.dataset_of(reading.loader)).__module__
         split = "test" if self.run.command == "test" else "validation"
+        amount = "All" if share == 1 else f"About {min(max(share, 0.01), 0.99):.0%}"
         self.report(
             name,
-            f"About {max(share, 0.01):.0%} of the {split} samples checked in {name} also occur "
+            f"{amount} of the {split} samples checked in {name} also occur "
             f"in training, at step {self.run.step}.\n"
             "The scores reward memorizing, so they are too good and hide overfitting.",
             "split once, into parts that don't overlap, and only then oversample or augment.",
@@ -137,14 +141,14 @@ def _rows_of(reading: Pass) -> list[_Rows]:
     found = []
     specimen = reading.specimen
     if specimen is not None and has_many_possible_values(specimen):
-        found.append(_Rows(reading.tally, is_continuous(specimen)))
+        found.append(_Rows(reading.tally, specimen))
     parts = structure.parts_of(reading.loader)[:8]
     leaves = [structure.stored_rows(part.dataset, part.indices) for part in parts]
     stored = [leaf for leaf in leaves if leaf is not None]
     if stored and has_many_possible_values(stored[0].values):
         tally = Tally()
         tally.add(np.concatenate([leaf.prints for leaf in stored]))
-        found.append(_Rows(tally, is_continuous(stored[0].values[:32])))
+        found.append(_Rows(tally, stored[0].values[:32].copy()))
     return found
 
 
@@ -156,32 +160,33 @@ def _equal_share(training: _Rows, evaluation: _Rows) -> float:
         return 0.0
     share = sum(scored[key] for key in equal) / sum(scored.values())
     unique = sum(count == 1 for count in seen.values())
-    if evaluation.is_continuous:
+    if is_continuous(evaluation.specimen):
         # Unless they come from a small table of prototypes, equal real numbers are copies.
         is_leak = unique >= 12 or len(seen) >= 32
     else:
         # Discrete inputs may follow a few patterns, which then repeat within training as well.
-        is_leak = len(equal) >= 4 and 1 - unique / seen.total() <= share / 8
+        is_rare_within = 1 - unique / seen.total() <= share / 8
+        # So do copies that were made before the split, but those are many and follow no formula.
+        are_copies = share >= 0.15 and len(seen) >= 32 and not is_formulaic(training.specimen)
+        is_leak = len(equal) >= 4 and (is_rare_within or are_copies)
     return share if is_leak and share >= 0.01 else 0.0
 
 
 def _index_share(training_loader: Any, reading: Pass) -> float:
-    """The share of samples that both loaders take from the same places of the same dataset."""
+    """The share of samples that both loaders take from the same places of the same data."""
     parts = structure.parts_of(reading.loader)
-    trained: dict[int, list[np.ndarray]] = {}
+    trained: dict[Hashable, list[np.ndarray]] = {}
     for part in structure.parts_of(training_loader):
-        trained.setdefault(id(part.dataset), []).append(part.indices)
-    shared = [part for part in parts if id(part.dataset) in trained]
-    equal = sum(
-        int(np.isin(part.indices, np.concatenate(trained[id(part.dataset)])).sum())
-        for part in shared
-    )
+        trained.setdefault(structure.source_of(part.dataset), []).append(part.indices)
+    sources = [(part, trained.get(structure.source_of(part.dataset))) for part in parts]
+    shared = [(part, np.concatenate(indices)) for part, indices in sources if indices]
+    equal = sum(int(np.isin(part.indices, indices).sum()) for part, indices in shared)
     if not equal:
         return 0.0
     # One dataset may serve both sides if it makes its samples up, or has few possible ones.
-    holdings, specimen = holdings_of(reading.loader), reading.specimen
-    is_made_up = holdings.may_draw and not holdings.has_samples
-    is_subset = any(len(part.indices) < len(part.dataset) for part in shared)
+    ingredients, specimen = ingredients_of(reading.loader), reading.specimen
+    is_made_up = ingredients.may_draw and not ingredients.has_samples
+    is_subset = any(len(part.indices) < len(part.dataset) for part, _ in shared)
     is_varied = specimen is not None and has_many_possible_values(specimen)
     if is_made_up or not (is_subset or is_varied):
         return 0.0

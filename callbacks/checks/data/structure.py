@@ -1,6 +1,8 @@
 """What a loader's attributes show, without reading a sample or advancing a sampler."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,12 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from lit_guide.callbacks.checks.data.fingerprints import Leaf, leaf_of, tensors_in
+from lit_guide.callbacks.checks.data.fingerprints import (
+    Leaf,
+    has_many_possible_values,
+    leaf_of,
+    tensors_in,
+)
 
 _MOST_INDICES = 2**21
 _MOST_STORED_VALUES = 2**21
@@ -180,6 +187,25 @@ def rows_behind(loader: Any) -> Leaf | None:
     dataset = dataset_of(loader)
     inner = [value for value in attributes(dataset).values() if isinstance(value, TensorDataset)]
     return stored_rows(inner[0] if inner else dataset)
+
+
+def source_of(dataset: Any) -> Hashable:
+    """Equal for datasets that were built from the same files or array, whatever their transform."""
+    size, held = len(dataset), attributes(dataset)
+    places = np.arange(0, size, size // 12 + 1)
+    # Equal file names may lie in different folders.
+    settings = tuple(str(value) for value in held.values() if isinstance(value, str | PurePath))
+    rows = stored_rows(dataset, places)
+    if rows is not None and has_many_possible_values(rows.values):
+        return size, settings, rows.prints.tobytes()
+    for value in held.values():
+        if type(value) is list and len(value) == size:
+            entries = [value[place] for place in places]
+            names = [entry[0] if type(entry) is tuple and entry else entry for entry in entries]
+            files = {str(name) for name in names if isinstance(name, str | PurePath)}
+            if len(files) == len(places) and all("." in file for file in files):
+                return size, settings, frozenset(files)
+    return id(dataset)
 
 
 def stored_digest(loader: Any) -> int | None:

@@ -9,9 +9,9 @@ from typing_extensions import override
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support import internals
-from lit_guide.callbacks.checks.results.holdings import is_meant_to_last
 from lit_guide.callbacks.checks.results.metric_reads import Followed, MetricReads
 from lit_guide.callbacks.checks.results.running_totals import RunningTotals
+from lit_guide.callbacks.checks.results.score_keepers import is_meant_to_last
 
 _WHY = "The score mixes batches that don't belong together, so it is wrong for each of them."
 _RESET = "call reset() after compute(), or log the metric object and let Lightning reset it."
@@ -73,6 +73,7 @@ class MetricCarryover(Check):
         self._reads.readers.append(lambda followed: run.call(self, self._judge, followed))
         initial: dict[str, float] = {}
         self._training, self._evaluation = RunningTotals(run, initial), RunningTotals(run, initial)
+        self._first_batch: int | None = None
         # Metrics that spanned two training epochs, with their resets and updates at that time.
         self._suspects: dict[Followed, tuple[int, int]] = {}
 
@@ -82,7 +83,16 @@ class MetricCarryover(Check):
 
     @override
     def on_train_batch_start(self, batch: Any) -> None:
+        if not self.every_step:
+            return
+        number = self.run.trainer.fit_loop.total_batch_idx
+        if self._first_batch is None:
+            self._first_batch = number
+        else:
+            self.listen_on_every_step()
         self._training.before_batch()
+        if not self._training.is_any_left():
+            self.listen_on_every_step()
 
     @override
     def on_eval_start(self) -> None:
@@ -103,7 +113,11 @@ class MetricCarryover(Check):
 
     @override
     def on_train_epoch_end(self) -> None:
-        self._training.after_batches()
+        if self._first_batch is not None:
+            last_batch = self.run.trainer.fit_loop.total_batch_idx
+            self._training.after_batches(count=last_batch - self._first_batch + 1)
+        self._first_batch = None
+        self.listen_on_every_step("on_train_batch_start")
 
     @override
     def on_end(self) -> None:

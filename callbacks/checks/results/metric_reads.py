@@ -13,7 +13,8 @@ from lit_guide.callbacks._guard.events import Observer
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks._support.module_hooks import is_capturing
-from lit_guide.callbacks.checks.results.holdings import holdings
+from lit_guide.callbacks.checks.results.monitors import validates_within_epochs
+from lit_guide.callbacks.checks.results.score_keepers import kept_values
 from lit_guide.callbacks.checks.results.stand_ins import restore
 
 EARLIER_CALL = "an earlier Trainer call"
@@ -112,6 +113,8 @@ class MetricReads(Observer):
     def on_train_batch_start(self, batch: Any) -> None:
         if self.phase.activity != "training":
             self._resume_training()
+        if self.every_step and not validates_within_epochs(self.run.trainer):
+            self.listen_on_every_step()
 
     @override
     def on_eval_start(self) -> None:
@@ -152,7 +155,7 @@ class MetricReads(Observer):
     def _find_metrics(self) -> None:
         found: dict[int, tuple[str, Metric]] = {}
         inner: set[int] = set()
-        for path, value in holdings(self.run):
+        for path, value in kept_values(self.run):
             if isinstance(value, MinMaxMetric | Running):
                 # These keep their inner metric going, or swap its state, by design.
                 inner.update(map(id, value.modules()))

@@ -29,6 +29,11 @@ def choosers(trainer: Any) -> list[Any]:
     ]
 
 
+def validates_within_epochs(trainer: Any) -> bool:
+    interval = getattr(trainer, "val_check_interval", None)
+    return not (isinstance(interval, float) and interval == 1)
+
+
 def described(callback: Any) -> str:
     monitor = f"monitor={callback.monitor!r}" if callback.monitor else ""
     return f"{type(callback).__name__}({monitor})"

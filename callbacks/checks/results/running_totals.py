@@ -13,8 +13,8 @@ from torch import Tensor
 
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support import internals
-from lit_guide.callbacks.checks.results.holdings import holdings, is_meant_to_last, owners
 from lit_guide.callbacks.checks.results.monitors import as_number
+from lit_guide.callbacks.checks.results.score_keepers import is_meant_to_last, kept_values, owners
 
 _CLOSING_HOOKS = {"training": "on_train_epoch_end", "testing": "on_test_epoch_end"}
 _NUMBERS = (int, float, np.number, Tensor)
@@ -58,15 +58,20 @@ class RunningTotals:
 
     def after_first_batch(self) -> None:
         """Shows a total that the first batch itself clears. At other times, this does nothing."""
-        if self._batches == 1 and not self._first and self._is_any_left():
+        if self._batches == 1 and not self._first and self.is_any_left():
             self._first = self._sizes()[0]
 
-    def after_batches(self) -> None:
-        """Takes stock before the user's hook reads and clears anything."""
+    def after_batches(self, count: int = 0) -> None:
+        """Takes stock before the user's hook reads and clears anything.
+
+        Args:
+            count: The number of batches, if `before_batch` wasn't called for all of them.
+        """
         self._grown, self._means = {}, {}
-        if not self._is_any_left():
+        if not self.is_any_left():
             return
         self.after_first_batch()
+        self._batches = count or self._batches
         sizes, lists = self._sizes()
         for path, end in sizes.items():
             start = self._start.get(path, 0)
@@ -87,13 +92,13 @@ class RunningTotals:
         self._grown, self._first, self._start, self._batches = {}, {}, {}, 0
         return found
 
-    def _is_any_left(self) -> bool:
+    def is_any_left(self) -> bool:
         return any(0 < size != self._initial.get(path) for path, size in self._start.items())
 
     def _sizes(self) -> tuple[dict[str, float], dict[str, list[Any]]]:
         sizes: dict[str, float] = {}
         lists: dict[str, list[Any]] = {}
-        for path, value in holdings(self._run):
+        for path, value in kept_values(self._run):
             if type(value) is list:
                 sizes[path], lists[path] = len(value), value
             elif isinstance(value, _NUMBERS) and (number := as_number(value)) is not None:

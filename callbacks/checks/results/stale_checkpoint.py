@@ -11,7 +11,12 @@ from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checkpoint import Checkpoint
-from lit_guide.callbacks.checks.results.monitors import as_number, checkpoint_callbacks, described
+from lit_guide.callbacks.checks.results.monitors import (
+    as_number,
+    checkpoint_callbacks,
+    described,
+    validates_within_epochs,
+)
 
 # After one epoch without improvement, last.ckpt usually catches up by itself.
 _EPOCHS_TO_WAIT = 2
@@ -78,6 +83,9 @@ class StaleCheckpoint(Check):
         ]
         if not self._savers or self.run.trainer.fast_dev_run:
             self.retire()
+        saves_by_epoch = all(saver.callback.every_n_epochs for saver in self._savers)
+        if saves_by_epoch and not validates_within_epochs(self.run.trainer):
+            self.listen_on_every_step()
 
     @override
     def on_train_epoch_start(self) -> None:

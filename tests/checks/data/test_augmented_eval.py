@@ -77,3 +77,9 @@ def test_a_scale_that_is_fitted_after_the_sanity_check_is_sound():
             self.trainer.val_dataloaders.dataset.tensors[0].div_(2)
 
     assert not assert_sound(Rescales)
+
+
+def test_a_large_shuffled_set_and_a_single_validation_are_named():
+    assert_named(RULE, job(val=lambda: shuffled(Noisy(300, seed=1)), max_epochs=1))
+    once = job(val=lambda: loader(Noisy(32, seed=1)), max_epochs=1, num_sanity_val_steps=0)
+    assert_named(RULE, once)

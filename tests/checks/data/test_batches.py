@@ -5,9 +5,8 @@ import torch
 
 from lit_guide import GuideDataModule
 from lit_guide.callbacks import Guard
-from lit_guide.callbacks.checks.data import internals
 from lit_guide.callbacks.checks.data.fingerprints import Tally, leaf_of, leaves_of
-from tests.checks.data.loading import Stream, job, loader
+from tests.checks.data.loading import Stream, loader
 from tests.checks.jobs import Job, assert_sound
 from tests.helpers import blobs, mlp, quiet_trainer
 
@@ -33,17 +32,6 @@ def test_full_tallies_keep_the_same_samples():
     small.add(prints[:30_000])
     assert 4000 < len(large.counts) < 20_000
     assert {key for key in small.counts if key < large.ceiling} <= large.counts.keys()
-
-
-def test_the_running_loops_loaders_are_found():
-    class Looks(Job):
-        def on_validation_start(self):
-            self.seen = internals.combined_loader(self.trainer)
-
-    loaders = {"a": loader(blobs(8))}
-    module = job(val=lambda: loaders, base=Looks)()
-    quiet_trainer().validate(module, verbose=False)
-    assert module.seen == ([loaders["a"]], loaders, "sequential")
 
 
 def test_the_other_namespace_is_observed():

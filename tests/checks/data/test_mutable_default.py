@@ -86,3 +86,34 @@ def test_a_default_that_never_changes_draws_a_hint():
             self.widths, self.options = widths, options
 
     assert [hint.where for hint in assert_sound(Sized) if hint.rule == RULE] == ["widths"]
+
+
+def test_a_shared_list_that_is_filled_and_cleared_is_named():
+    class Collector:
+        def __init__(self, items=[]):  # noqa: B006
+            self.items = items
+
+    class Collects(Job):
+        def __init__(self):
+            super().__init__()
+            self.losses, self.sizes = Collector(), Collector()
+
+        def validation_step(self, batch, batch_idx):
+            self.sizes.items.append(len(batch[0]))
+
+        def on_validation_epoch_end(self):
+            self.sizes.items.clear()
+
+    assert_named(RULE, Collects, where="shared with sizes.items")
+
+
+def test_a_constructor_that_appends_is_named_without_its_source():
+    names = {"__name__": "shell"}
+    exec("class Steps:\n def __init__(s, steps=[]):\n  s.steps = steps; steps.append(1)", names)
+
+    class Holds(Job):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = names["Steps"](), names["Steps"]()
+
+    assert_named(RULE, Holds, where="shared with second.steps")

@@ -10,7 +10,8 @@ from torch.utils.data import Subset
 
 from lit_guide import GuideDataModule
 from lit_guide.callbacks import Guard
-from tests.checks.data.loading import Noisy, OnlyTests, Stream, job, loader, shuffled
+from lit_guide.callbacks.checks.data import rehearsal
+from tests.checks.data.loading import Noisy, OnlyTests, OwnGenerator, Stream, job, loader, shuffled
 from tests.checks.jobs import Job, run_job
 from tests.helpers import blobs, run_python
 
@@ -44,6 +45,10 @@ def own_share():
     return loader(Stream(Subset(blobs(64), range(torch.distributed.get_rank(), 64, 2))))
 
 
+def seed_by_id(worker_id):
+    torch.manual_seed(worker_id)
+
+
 def odd():
     return loader(blobs(31, seed=1))
 
@@ -56,8 +61,13 @@ MASKS, DRAWS = "hint repeated-randomness", "warning repeated-randomness"
 TWICE = "warning duplicate-samples"
 JOBS = {
     "textbook": (Job, [MASKS]),
-    "equal augmentation": (job(augmented()), [MASKS, DRAWS]),
-    "equal workers": (job(augmented(num_workers=1)), [MASKS, DRAWS]),
+    "equal augmentation": (job(augmented()), [MASKS]),
+    "equal workers": (job(augmented(num_workers=1)), [MASKS]),
+    "own generator": (job(lambda: shuffled(OwnGenerator())), [MASKS, DRAWS]),
+    "reseeded workers": (
+        job(augmented(num_workers=1, persistent_workers=True, worker_init_fn=seed_by_id)),
+        [MASKS, DRAWS],
+    ),
     "seeded workers": (job(augmented(num_workers=1), base=SeedsWorkers), [MASKS]),
     "seeded by rank": (job(augmented(), base=SeededByRank), []),
     "no distributed sampler": (
@@ -98,6 +108,7 @@ def test_two_ranks_draw_only_the_expected_findings(folder, name):
 
 
 if __name__ == "__main__":
+    rehearsal._MOST_SECONDS = 30
     for name, (build, _) in JOBS.items():
         guard = Guard(select=RULES)
         run_job(build, guard, Record(guard, name), devices=2, strategy="ddp_fork", max_epochs=2)

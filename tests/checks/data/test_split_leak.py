@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.demos.boring_classes import BoringModel
+from torch import nn
 from torch.utils.data import ConcatDataset, Subset, SubsetRandomSampler, TensorDataset, random_split
 
 from lit_guide.callbacks import Guard
@@ -108,3 +110,46 @@ def test_the_true_leak_in_lightnings_demo_model_is_only_a_hint():
     trainer.fit(model)
     assert torch.equal(trainer.train_dataloader.dataset.data, trainer.val_dataloaders.dataset.data)
     assert [finding.severity for finding in guard.findings] == ["hint"]
+
+
+def test_a_whole_set_that_leaks_is_not_called_about_all():
+    assert assert_named(RULE, split(DATA, DATA)).message.startswith("All of the validation")
+
+
+def reading_tokens(tokens):
+    class Reads(Job):
+        def __init__(self):
+            super().__init__(nn.Sequential(nn.Embedding(50, 2), nn.Flatten(), nn.Linear(20, 3)))
+
+    data, generator = TensorDataset(tokens, tokens[:, 0] % 3), torch.Generator().manual_seed(0)
+    return split(*random_split(data, [0.67, 0.33], generator), base=Reads)
+
+
+def test_tokens_that_were_oversampled_before_the_split_are_named():
+    torch.manual_seed(0)
+    sentences = torch.randint(50, (60, 10))
+    assert_named(RULE, reading_tokens(torch.cat([sentences, sentences[torch.randint(12, (36,))]])))
+    assert_sound(reading_tokens((torch.randint(50, (128, 1)) + torch.arange(10)) % 50))
+
+
+def test_two_splits_of_one_folder_are_named_behind_augmentation():
+    class Folder(torch.utils.data.Dataset):
+        def __init__(self, root, noise):
+            self.root, self.noise = root, noise
+            self.samples = [(f"{number}.png", number % 3) for number in range(96)]
+
+        def __len__(self):
+            return 96
+
+        def __getitem__(self, index):
+            clean = np.random.default_rng([index, len(self.root)]).normal(size=4)
+            noise = self.noise * torch.randn(4)
+            return torch.tensor(clean).float() + noise, self.samples[index][1]
+
+    def build(root, start):
+        train, val = Subset(Folder("all", 0.1), range(64)), Folder(root, 0)
+        return split(train, Subset(val, range(start, 96)), max_epochs=1)
+
+    assert_named(RULE, build("all", 48))
+    assert_sound(build("all", 64))
+    assert_sound(build("other", 48))

@@ -1,26 +1,22 @@
-"""Finding what the user's module and callbacks hold, however deeply it is nested."""
+"""Finding what may keep a score in the module and callbacks: metrics, totals and lists."""
 
 import re
 from collections.abc import Iterator
-from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
 from torchmetrics import Metric
 
+from lit_guide.callbacks._guard.attributes import entries_of, fields_of, is_library
 from lit_guide.callbacks._guard.run import Run
 
-_LIBRARIES = ("torch", "lightning", "pytorch_lightning", "lit_guide", "builtins", "logging")
-_MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) | {"_hparams", "_hparams_initial", "_trainer"}
+_BOOKKEEPING = frozenset(vars(nn.Module())) | {"_hparams", "_hparams_initial", "_trainer"}
 _SCALARS = (str, int, float, bool, type(None))
 _LASTING = re.compile(r"best|lifetime|cumulative|history|so_far|all_time|replay|bank|queue|memory")
 _DEEPEST = 4
 # A longer container holds data, and walking it would cost as much as the data is long.
 _MOST_ITEMS = 64
-
-
-def is_library_class(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in _LIBRARIES
 
 
 def is_meant_to_last(path: str) -> bool:
@@ -32,11 +28,11 @@ def owners(run: Run) -> Iterator[tuple[str, Any]]:
     """The module and the user's callbacks, each with the prefix of its attributes' paths."""
     yield "", run.module
     for callback in run.trainer.callbacks:
-        if not is_library_class(type(callback)):
+        if not is_library(type(callback).__module__):
             yield f"{type(callback).__name__}.", callback
 
 
-def holdings(run: Run) -> Iterator[tuple[str, Any]]:
+def kept_values(run: Run) -> Iterator[tuple[str, Any]]:
     """Every value that is within reach of an owner, with its path."""
     roots = list(owners(run))
     seen = {id(owner) for _, owner in roots} | {id(run.trainer), id(run.trainer.datamodule)}
@@ -60,23 +56,17 @@ def _walk(
 
 
 def _attributes(prefix: str, owner: Any) -> Iterator[tuple[str, Any]]:
-    attributes = vars(owner)
-    if isinstance(owner, nn.Module):
-        yield from ((f"{prefix}{name}", child) for name, child in attributes["_modules"].items())
-        if isinstance(owner, Metric) or type(owner).__module__.startswith("torch"):
-            return
-        yield from ((f"{prefix}{name}", value) for name, value in attributes["_buffers"].items())
-    for name, value in attributes.items():
-        if name not in _MODULE_BOOKKEEPING:
-            yield f"{prefix}{name}", value
+    # Of these, only the layers inside are the user's.
+    is_sealed = isinstance(owner, Metric) or type(owner).__module__.startswith("torch")
+    fields = vars(owner).get("_modules", {}) if is_sealed else fields_of(owner)
+    return ((f"{prefix}{name}", item) for name, item in fields.items() if name not in _BOOKKEEPING)
 
 
 def _contents(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
-        for key, item in islice(dict.items(value), _MOST_ITEMS):
-            yield f"{path}[{key!r}]", item
-    elif isinstance(value, list | tuple):
-        if value and isinstance(value[0], nn.Module):
-            yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))
-    elif not is_library_class(type(value)) and not callable(value) and hasattr(value, "__dict__"):
-        yield from islice(_attributes(f"{path}.", value), _MOST_ITEMS)
+    if isinstance(value, list | tuple):
+        may_keep_score = bool(value) and isinstance(value[0], nn.Module)
+    else:
+        is_own = not (is_library(type(value).__module__) or callable(value))
+        may_keep_score = is_own or isinstance(value, dict | SimpleNamespace)
+    if may_keep_score:
+        yield from ((path + step, item) for step, item in entries_of(value, _MOST_ITEMS))

@@ -6,19 +6,19 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
+from lit_guide.callbacks._guard.attributes import entries_of, own_classes
 from lit_guide.callbacks.checks.data.structure import attributes, dataset_of, length, name_of
 
 GENERATORS = (np.random.RandomState, np.random.Generator, random.Random, torch.Generator)
 _MOST_OBJECTS = 400
-_FRAMEWORKS = ("torch", "numpy", "lightning", "pytorch_lightning", "builtins", "typing", "abc")
+_MOST_ITEMS = 12
+_FRAMEWORKS = ("torch", "numpy", "lightning", "pytorch_lightning")
 _DRAWS = re.compile(
     r"rand|rng|normal(?!i)|uniform|choice|bernoulli|multinomial|shuffle|permutation"
 )
@@ -26,7 +26,7 @@ _SEEDS = re.compile(r"^(manual_)?seed(_everything)?$|^(default_rng|RandomState|R
 
 
 @dataclass
-class Holdings:
+class Ingredients:
     """Found by following attributes, closures and globals from a loader.
 
     Attributes:
@@ -50,8 +50,8 @@ class Holdings:
         return any(map(_SEEDS.search, self.names))
 
 
-def holdings_of(loader: Any) -> Holdings:
-    found = Holdings()
+def ingredients_of(loader: Any) -> Ingredients:
+    found = Ingredients()
     dataset = dataset_of(loader)
     functions = [(name, attributes(loader).get(name)) for name in ("collate_fn", "worker_init_fn")]
     queue = deque([(name_of(loader), dataset), *functions])
@@ -82,38 +82,26 @@ def _package(value: Any) -> str:
 
 
 def _held_by(value: Any, path: str, names: set[str]) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, list | tuple):
-        yield from ((f"{path}[{number}]", item) for number, item in enumerate(value[:12]))
-    elif isinstance(value, dict):
-        yield from ((f"{path}[{key!r}]", item) for key, item in islice(value.items(), 12))
-    elif isinstance(value, partial):
-        yield from ((path, item) for item in (value.func, value.args, value.keywords))
-    elif isinstance(value, MethodType):
-        yield from ((path, value.__func__), (path, value.__self__))
-    elif isinstance(value, FunctionType):
+    if isinstance(value, FunctionType):
         if _package(value) not in _FRAMEWORKS:
             yield from _used_by(value, names)
-    # A Trainer or a LightningModule leads to everything else in the run.
-    elif not any(kind.__name__ in ("Trainer", "LightningModule") for kind in type(value).__mro__):
-        yield from ((f"{path}.{name}", item) for name, item in attributes(value).items())
-        for kind in type(value).__mro__:
-            if _package(kind) not in _FRAMEWORKS:
-                for name, item in vars(kind).items():
-                    if name != "__init__" and isinstance(item, (FunctionType, *GENERATORS)):
-                        yield f"{path}.{name}", item
+    # A LightningModule leads to everything else in the run.
+    elif not any(kind.__name__ == "LightningModule" for kind in type(value).__mro__):
+        yield from ((path + step, item) for step, item in entries_of(value, _MOST_ITEMS))
+        if isinstance(value, MethodType):
+            yield path, value.__func__
+        for kind in own_classes([value]):
+            for name, item in vars(kind).items():
+                if name != "__init__" and isinstance(item, (FunctionType, *GENERATORS)):
+                    yield f"{path}.{name}", item
 
 
 def _used_by(function: FunctionType, names: set[str]) -> Iterator[tuple[str, Any]]:
-    code = function.__code__
-    used = list(_names_in(code))
-    names.update(used, code.co_freevars)
+    used = list(_names_in(function.__code__))
+    names.update(used, function.__code__.co_freevars)
     yield from ((name, function.__globals__.get(name)) for name in used)
     yield function.__name__, function.__defaults__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            yield name, cell.cell_contents
-        except ValueError:
-            continue
+    yield from ((step.lstrip("."), item) for step, item in entries_of(function, _MOST_ITEMS))
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
