@@ -6,6 +6,7 @@ import pytest
 import torch
 import torchmetrics as tm
 from torch import nn
+from torchmetrics.functional.classification import multiclass_accuracy
 
 from lit_guide.callbacks import Guard
 from tests.checks.jobs import Job, assert_named, assert_sound, run_job
@@ -307,6 +308,9 @@ def test_metrics_get_their_own_methods_back():
 
 
 def test_a_compiled_step_is_sound(fresh_compiler):
+    # torchmetrics looks for XLA in its first update, and that search can't be compiled.
+    multiclass_accuracy(torch.tensor([0]), torch.tensor([0]), num_classes=3)
+
     class Compiled(NestedCollection):
         def validation_step(self, batch, batch_idx):
             self.score(self(batch[0]), batch[1])
