@@ -36,6 +36,8 @@ class Constraints(Observer):
             is_forward = bool(operation.modules) and run.command != "fit"
         if not is_forward or not isinstance(target, Tensor):
             return
+        if operation.name == "__set__" and not _sets_data(*operation.args):
+            return
         if isinstance(target, nn.Parameter):
             self.weights.add(id(target))
         elif not target.requires_grad and (weight := self._owner(target)) is not None:
@@ -51,3 +53,10 @@ class Constraints(Observer):
             self._by_storage = {storage_of(weight): weight for weight in weights}
             self._by_storage.pop(0, None)
         return self._by_storage.get(storage_of(view))
+
+
+def _sets_data(target: Tensor, value: object) -> bool:
+    """An assignment doesn't name its property, which may as well be `grad`."""
+    if not isinstance(value, Tensor) or nn.parameter.is_lazy(target):
+        return False
+    return storage_of(value) == storage_of(target)

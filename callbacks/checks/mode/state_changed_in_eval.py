@@ -80,8 +80,9 @@ class StateChangedInEval(EvaluationCheck):
     Known false alarms and misses:
         It warns of test-time adaptation that is meant to last. It misses a change to a few
         elements of a large tensor, a buffer that only compiled code reads, changes at an
-        evaluation's end or between the passes of a hand-written loop, and weights that a callback
-        ahead of the guard swaps in for good.
+        evaluation's end or between the passes of a hand-written loop, weights that a callback
+        ahead of the guard swaps in for good, and, in an evaluation of one batch, weights that the
+        training pass writes to as well.
     """
 
     rule = "state-changed-in-eval"

@@ -223,6 +223,14 @@ def test_weights_that_every_forward_pass_moves_further_are_named():
     assert_named(RULE, lambda: Job(around(decays)), where="net.1.weight")
 
 
+def test_a_constraint_that_only_evaluation_applies_is_named():
+    class Clamps(Job):
+        def validation_step(self, batch, batch_idx):
+            self.net[0].weight.data.clamp_(-0.1, 0.1)
+
+    assert_named(RULE, Clamps, where="net.0.weight")
+
+
 TWO_RANKS = """
 from torch import nn
 
