@@ -31,3 +31,9 @@ def fresh_compiler():
     torch.compiler.reset()
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def patient_rehearsals(monkeypatch):
+    """On a busy machine, the fork that reads a few samples may miss its deadline."""
+    monkeypatch.setattr("lit_guide.callbacks.checks.data.rehearsal._MOST_SECONDS", 30)

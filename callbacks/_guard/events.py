@@ -43,9 +43,8 @@ class Listener:
 
     def listen_on_every_step(self, *events: str) -> None:
         """Replaces `every_step`, for events that are needed only for a while."""
-        if self.every_step != frozenset(events):
-            self.every_step = frozenset(events)
-            self.run.forget_handlers()
+        self.run.forget_handlers(self.every_step.symmetric_difference(events))
+        self.every_step = frozenset(events)
 
     def on_start(self) -> None:
         """The model is final, and in `fit` so are the optimizers."""

@@ -96,10 +96,12 @@ class Run:
 
     def remove(self, check: Check) -> None:
         self.checks = [other for other in self.checks if other is not check]
-        self.forget_handlers()
-
-    def forget_handlers(self) -> None:
         self._handlers = {}
+
+    def forget_handlers(self, events: frozenset[str]) -> None:
+        """For when someone starts or stops wanting these on steps that aren't probed."""
+        for event in events:
+            self._handlers.pop((event, False), None)
 
     def handlers(self, event: str) -> _Handlers:
         """Who overrides this event, among the checks that are left and their observers."""

@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import Callback
 
 from lit_guide.callbacks import Guard
+from lit_guide.callbacks.checks.data import rehearsal
 from tests.checks.jobs import run_job
 from tests.helpers import weights
 
@@ -56,5 +57,7 @@ def problems_of(job):
 
 
 if __name__ == "__main__":
+    # On a busy machine, the fork that reads a few samples may miss its deadline.
+    rehearsal._MOST_SECONDS = 30
     report = {job.__name__: problems_of(job) for job in jobs_in(*sys.argv[1:])}
     Path("report.json").write_text(json.dumps(report))

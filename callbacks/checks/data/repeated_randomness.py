@@ -21,7 +21,10 @@ _SEED_WORKERS = (
     "draw from the global generators, which torch seeds anew for each worker and epoch, or seed "
     "your own from torch.initial_seed() in worker_init_fn."
 )
-_SEED_RANKS = "add the rank to its seed."
+_SEED_RANKS = (
+    "add the rank to the seed once the model is built, or use workers with "
+    "seed_everything(seed, workers=True)."
+)
 
 
 class RepeatedRandomness(Check):
@@ -44,8 +47,7 @@ class RepeatedRandomness(Check):
 
     Stays quiet on:
         Data without augmentation, generators used only to build a dataset, and synthetic samples
-        that are made from their index. Ranks that only share the global generators' stream, for
-        dropout masks or for augmenting different samples, get a hint.
+        that are made from their index. Ranks that only share dropout masks get a hint.
 
     Known false alarms and misses:
         It warns of training noise that is fixed per sample on purpose. Where a dataset's code may
@@ -68,7 +70,6 @@ class RepeatedRandomness(Check):
         self._ingredients: dict[int, Ingredients] = {}
         self._rehearsed: dict[int, Rehearsal] = {}
         self._reseeded: set[str] = set()
-        self._seeded_by_hand: set[str] = set()
         self._data_draws: dict[str, Any] = {}
 
     @override
@@ -114,23 +115,15 @@ class RepeatedRandomness(Check):
     def on_shared(self, shares: list[Any]) -> None:
         (data, step), (other_data, other_step) = shares[:2]
         for name in (name for name in data if data[name] == other_data.get(name)):
-            seen = "Every rank augments its samples with the same draws"
-            if name in GLOBALS and name not in self._seeded_by_hand:
-                self._hint_at_ranks(name, seen)
-            else:
-                self._report(name, seen, _SEED_RANKS)
+            self._report(name, "Every rank augments its samples with the same draws", _SEED_RANKS)
         for name in (name for name in step if step[name] == other_step.get(name)):
-            self._hint_at_ranks(name, "Every rank's training step makes the same draws")
-
-    def _hint_at_ranks(self, generator: str, seen: str) -> None:
-        self.report(
-            generator,
-            f"{seen}, from {generator}.\n"
-            "Different samples share masks and noise, which regularizes a little less.",
-            "add the rank to the seed once the model is built, and pass workers=True to "
-            "seed_everything.",
-            severity="hint",
-        )
+            self.report(
+                name,
+                f"Every rank's training step makes the same draws from {name}.\n"
+                "The ranks share dropout masks and noise, which regularizes a little less.",
+                "add the rank to the seed once the model is built.",
+                severity="hint",
+            )
 
     def _states(self) -> dict[str, int]:
         states = {name: state_of(generator) for name, generator in GLOBALS.items()}
@@ -164,11 +157,7 @@ class RepeatedRandomness(Check):
         if rehearsals:
             for name in rehearsals[0].generators:
                 self._judge(name, loader, ingredients, rehearsals, self._rehearsed.get(position))
-            first = self._rehearsed[position] = rehearsals[0]
-            if has_ranks and workers and loader.worker_init_fn and ingredients.may_seed:
-                # Draws that another seed doesn't change owe nothing to the global stream.
-                for other in rehearse(loader, ingredients, seed + 2)[:1]:
-                    self._seeded_by_hand |= {n for n in GLOBALS if other.draws(n) == first.draws(n)}
+            self._rehearsed[position] = rehearsals[0]
 
     def _judge(
         self,

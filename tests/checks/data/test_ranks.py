@@ -61,8 +61,8 @@ MASKS, DRAWS = "hint repeated-randomness", "warning repeated-randomness"
 TWICE = "warning duplicate-samples"
 JOBS = {
     "textbook": (Job, [MASKS]),
-    "equal augmentation": (job(augmented()), [MASKS]),
-    "equal workers": (job(augmented(num_workers=1)), [MASKS]),
+    "equal augmentation": (job(augmented()), [MASKS, DRAWS]),
+    "equal workers": (job(augmented(num_workers=1)), [MASKS, DRAWS]),
     "own generator": (job(lambda: shuffled(OwnGenerator())), [MASKS, DRAWS]),
     "reseeded workers": (
         job(augmented(num_workers=1, persistent_workers=True, worker_init_fn=seed_by_id)),
