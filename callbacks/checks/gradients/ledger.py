@@ -84,13 +84,12 @@ class Ledger(Observer):
     A hook stays on each parameter until its first gradient, so that none is missed between probes.
     """
 
-    every_step = frozenset({"on_before_update", "on_train_batch_end"})
-
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.entries: dict[Tensor, Entry] = {}
         self.stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.epochs = self._batches = 0
+        self._first_batch: int | None = None
 
     @property
     def steps(self) -> int:
@@ -99,6 +98,9 @@ class Ledger(Observer):
 
     @override
     def on_train_batch_start(self, batch: Any) -> None:
+        if self._first_batch is None:
+            self._first_batch = self.run.trainer.fit_loop.total_batch_idx
+        self._count_batches(unfinished=1)
         earlier, self.entries = self.entries, {}
         for parameter, name in named_parameters(self.run.module).items():
             if parameter in earlier:
@@ -128,13 +130,12 @@ class Ledger(Observer):
 
     @override
     def on_train_batch_end(self, outputs: Any, batch: Any) -> None:
-        self._batches += 1
-        if self.run.is_probed:
-            self._catch_up()
+        self._catch_up()
 
     @override
     def on_train_epoch_end(self) -> None:
         self.epochs += 1
+        self._count_batches()
 
     @override
     def on_end(self) -> None:
@@ -164,7 +165,13 @@ class Ledger(Observer):
             found = stored_values(gradient).any()
             entry.unread = found if entry.unread is None else entry.unread | found
 
+    def _count_batches(self, unfinished: int = 0) -> None:
+        if self._first_batch is not None:
+            begun = self.run.trainer.fit_loop.total_batch_idx + 1 - self._first_batch
+            self._batches = begun - unfinished
+
     def _catch_up(self) -> None:
+        self._count_batches()
         for entry in self.entries.values():
             if entry.unread is not None:
                 entry.has_gradient |= bool(entry.unread)
@@ -173,6 +180,9 @@ class Ledger(Observer):
                 entry.unhook()
             if entry.start is not None and not has_fingerprint(entry.parameter, entry.start):
                 entry.start = None
+        # An optimizer that steps only between probes matters for what hasn't changed yet.
+        is_settled = all(entry.has_changed for entry in self.entries.values())
+        self.listen_on_every_step(*(() if is_settled else ("on_before_update",)))
 
 
 class LedgerCheck(Check):

@@ -1,10 +1,8 @@
 """The rule non-finite."""
 
-import inspect
+import cmath
 import math
-import re
 from collections import deque
-from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,10 +20,11 @@ from lit_guide.callbacks.checks.gradients.reading import (
     parameters_of,
     stored_values,
 )
+from lit_guide.callbacks.checks.gradients.repairs import may_repair, scaler_will_skip
 from lit_guide.callbacks.checks.gradients.replay import Replay, tensors_in
 
 _LOSSES_KEPT = 64
-_TESTS_FOR_NAN = re.compile("nan|finite|isinf", re.IGNORECASE)
+_STEP_EVENTS = ("on_train_batch_start", "on_before_backward", "on_before_update")
 _FIX_THE_FORMULA = "look for log(0), 0/0, an overflow, or a mean over no elements."
 
 
@@ -65,7 +64,8 @@ class NonFinite(Check):
         huge but finite.
 
     Known false alarms and misses:
-        An optimizer that has step hooks, or that tests for NaN itself, is judged after its step.
+        An optimizer that tests for NaN itself is judged after its step. So is one with step hooks,
+        if a loss scaler or the user's code steps it.
         An overflow inside the optimizer is seen one step late. Weights that are updated by hand
         aren't watched. The layer is found by running the batch again, so it isn't named under DDP,
         for an earlier batch of an accumulation window, or if the step computes the model's inputs.
@@ -74,15 +74,7 @@ class NonFinite(Check):
     rule = "non-finite"
     severity = "error"
     needs_whole_model = True
-    every_step = frozenset(
-        {
-            "on_train_batch_start",
-            "on_before_backward",
-            "on_before_update",
-            "on_after_update",
-            "on_train_batch_end",
-        }
-    )
+    every_step = frozenset(_STEP_EVENTS)
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -108,7 +100,7 @@ class NonFinite(Check):
     @override
     def on_before_update(self, optimizer: Optimizer) -> None:
         self._has_updated = True
-        if _surely_finite(optimizer) or self._scaler_will_skip(optimizer):
+        if _surely_finite(optimizer) or scaler_will_skip(optimizer, self.run):
             return
         names = named_parameters(self.run.module)
         hit = {
@@ -119,7 +111,8 @@ class NonFinite(Check):
         if not (hit := {p: name for p, name in hit.items() if not self.is_ignored(name)}):
             return
         origin = self._find_origin(names, list(hit.values()))
-        if _may_repair(optimizer):
+        if may_repair(optimizer, self.run):
+            self.listen_on_every_step(*_STEP_EVENTS, "on_after_update")
             self._pending = (origin, {p: name for p, name in hit.items() if is_finite(p)})
         else:
             self._report(origin, list(hit.values()), "is about to reach")
@@ -132,18 +125,12 @@ class NonFinite(Check):
                 self._report(origin, names, "has reached")
 
     @override
-    def on_train_batch_end(self, outputs: Any, batch: Any) -> None:
+    def on_eval_start(self) -> None:
         self._batch = None
 
     @override
     def close(self) -> None:
         self._batch = None
-
-    def _scaler_will_skip(self, optimizer: Optimizer) -> bool:
-        """A scaler steps a fused optimizer regardless, and leaves the skipping to it."""
-        if (found := getattr(optimizer, "found_inf", None)) is not None:
-            return bool(found)
-        return bool(self.run.scaler and getattr(optimizer, "_step_supports_amp_scaling", False))
 
     def _find_origin(self, names: dict[Tensor, str], hit: list[str]) -> _Origin:
         for name, tensor in tensors_in(self._batch, "batch"):
@@ -203,6 +190,9 @@ def _surely_finite(optimizer: Optimizer) -> bool:
     ]
     if not gradients:
         return True
+    if gradients[0].is_cpu:
+        # Here a read waits for nothing, and this takes a third less time.
+        return cmath.isfinite(sum([gradient.sum().item() for gradient in gradients]))
     norms = list(torch._foreach_norm(gradients))
     try:
         stacked = torch.stack(norms)
@@ -215,17 +205,3 @@ def _surely_finite(optimizer: Optimizer) -> bool:
 def _is_mask(tensor: Tensor) -> bool:
     values = stored_values(tensor)
     return bool(((values == 0) | (values == -math.inf)).all())
-
-
-def _may_repair(optimizer: Optimizer) -> bool:
-    """Whether code that is still to run inside `step` might skip or repair the gradients."""
-    kinds = [kind for kind in type(optimizer).__mro__ if not kind.__module__.startswith("torch.")]
-    methods = [inspect.unwrap(m) for kind in kinds for m in vars(kind).values() if callable(m)]
-    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None)) or any(
-        _tests_for_nan(method.__code__) for method in methods if inspect.isfunction(method)
-    )
-
-
-def _tests_for_nan(code: CodeType) -> bool:
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return any(map(_TESTS_FOR_NAN.search, code.co_names)) or any(map(_tests_for_nan, inner))

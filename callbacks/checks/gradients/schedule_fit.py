@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from lit_guide.callbacks.checks.gradients.schedule_pace import Pace
 from lit_guide.callbacks.checks.gradients.schedule_sizes import Size
 
 # No warm-up takes this many epochs.
@@ -19,12 +20,27 @@ _GENTLE_DECAY = 0.995
 
 @dataclass(frozen=True)
 class Plan:
-    """How long the run is meant to be. What isn't known is infinite."""
+    """How long the run is meant to be. What isn't known is infinite.
+
+    Attributes:
+        max_epochs: The Trainer's, of which `max_steps` may leave fewer.
+        has_short_epochs: Whether the Trainer limits the batches in an epoch.
+    """
 
     epochs: float
     steps: float
     steps_per_epoch: float
     batches: float
+    max_epochs: float
+    has_short_epochs: bool
+
+    @property
+    def ends_early(self) -> bool:
+        return self.max_epochs < math.inf and self.steps < self.max_epochs * self.steps_per_epoch
+
+    @property
+    def is_shortened(self) -> bool:
+        return self.ends_early or self.has_short_epochs
 
 
 def planned_run(trainer: Any) -> Plan:
@@ -33,12 +49,14 @@ def planned_run(trainer: Any) -> Plan:
     batches = trainer.num_training_batches
     per_epoch = batches if batches == math.inf else max(1, math.ceil(batches / accumulation))
     epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs
+    limit = trainer.limit_train_batches
+    limits = (epochs, batches == limit if isinstance(limit, int) else limit < 1)
     if 0 <= trainer.max_steps < epochs * per_epoch:
         steps = trainer.max_steps
         if per_epoch < math.inf:
             epochs = math.ceil(steps / per_epoch)
-        return Plan(epochs, steps, per_epoch, steps * accumulation)
-    return Plan(epochs, epochs * per_epoch, per_epoch, epochs * batches)
+        return Plan(epochs, steps, per_epoch, steps * accumulation, *limits)
+    return Plan(epochs, epochs * per_epoch, per_epoch, epochs * batches, *limits)
 
 
 def matches(length: float, planned: float) -> bool:
@@ -48,13 +66,24 @@ def matches(length: float, planned: float) -> bool:
     return planned - 1 <= length <= planned or (planned > 400 and abs(length / planned - 1) < 0.15)
 
 
+def fits_steps(size: Size, plan: Plan) -> bool:
+    """Whether it is as long as the run is in steps or batches, and not just by chance."""
+    # Limits are round numbers too.
+    is_round = size.length % 5 == 0 and size.length <= 1000
+    if matches(size.length, plan.max_epochs) or (plan.has_short_epochs and is_round):
+        return False
+    return matches(size.length, plan.steps) or matches(size.length, plan.batches)
+
+
 def sized_in_steps(size: Size, plan: Plan) -> str | None:
     """For a schedule that advances by epoch, what shows that it counts steps."""
+    if plan.ends_early and matches(size.length, plan.max_epochs):
+        return None
     is_endless = plan.epochs == math.inf and plan.steps < math.inf
     epochs = 1 if is_endless else plan.epochs
     if size.length > 2 * epochs:
-        fits_steps = matches(size.length, plan.steps) or matches(size.length, plan.batches)
-        if fits_steps or (size.counts_steps and size.length >= min(plan.steps, 10 * epochs) / 2):
+        is_long = size.length >= min(plan.steps, 10 * epochs) / 2
+        if fits_steps(size, plan) or (size.counts_steps and is_long):
             return f"it lasts {size.length} steps"
     if size.warmup > epochs:
         is_telling = size.warmup >= _LONG_WARMUP or _counts_batches(size.warmup, plan)
@@ -87,9 +116,30 @@ def sized_in_epochs(size: Size, plan: Plan) -> str | None:
     return None
 
 
+def ignores_accumulation(pace: Pace, size: Size, plan: Plan) -> tuple[str, str] | None:
+    """What shows that batches were taken for optimizer steps or the reverse, and the fix."""
+    updates = round(plan.batches * pace.updates / pace.batches, 0)
+    if pace.advances >= 0.9 * pace.batches and matches(size.length, updates):
+        return (
+            f"advances at every batch, but lasts the run's {size.length} optimizer steps.\n"
+            "With gradient accumulation, it is spent long before the run ends.",
+            "step it only when the optimizer steps.",
+        )
+    # Cutting a run down leaves it with as many batches as the whole would have had steps.
+    fits_batches = plan.steps < size.length == plan.batches and not plan.is_shortened
+    if pace.advances <= pace.updates + 1 and fits_batches:
+        return (
+            f"advances at every optimizer step, but lasts the run's {size.length} batches.\n"
+            "With gradient accumulation, the run ends early in the schedule.",
+            "size it from trainer.estimated_stepping_batches.",
+        )
+    return None
+
+
 def _counts_batches(mark: int, plan: Plan) -> bool:
     """Whether it is whole epochs or quarters of the run in steps, and no usual number of epochs."""
-    if mark > plan.steps or plan.steps == math.inf or (mark % 5 == 0 and mark <= 300):
+    is_usual = mark % 5 == 0 and mark <= 300
+    if mark > plan.steps or plan.steps == math.inf or is_usual or plan.is_shortened:
         return False
     in_epochs = plan.steps_per_epoch >= 4 and mark % plan.steps_per_epoch == 0
     return in_epochs or 4 * mark % plan.steps == 0

@@ -11,37 +11,52 @@ from lit_guide.callbacks._guard.attributes import Search, attributes_of, helpers
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks.checks.gradients.schedule_sizes import parts_of
 
+# Without a finished epoch, this many batches show a pace.
+EARLY_BATCHES = 100
+
 
 class Pace:
     """One scheduler's advances, beside the batches, updates and epochs that they came in.
 
     Attributes:
         config: Lightning's entry for it, if it has one.
+        is_lightnings: Whether Lightning advances it, and so counts its optimizer's updates.
         doubles: How often it advanced several times with no update in between.
         was_reset: Whether it ever went back.
     """
 
-    def __init__(self, scheduler: Any, name: str, config: Any) -> None:
+    def __init__(self, scheduler: Any, name: str, config: Any, run: Run) -> None:
         self.scheduler = scheduler
         self.name = name
         self.config = config
+        self.is_lightnings = config is not None and run.module.automatic_optimization
         self.optimizer = unwrapped(scheduler.optimizer)
         self.advances = self.batches = self.updates = self.epochs = self.doubles = 0
         self.was_reset = False
         # A ChainedScheduler keeps no count of its own.
         self._counter = scheduler if hasattr(scheduler, "last_epoch") else parts_of(scheduler)[0]
         self._position, self._calls = self._read()
-        self._updates_before = 0
+        self._updates_before, self._first_step = 0, run.step
 
-    def catch_up(self) -> None:
+    def catch_up(self, run: Run) -> None:
+        """Adds what has happened since the last call, which may be many steps ago."""
         position, calls = self._read()
-        jump, updates = position - self._position, self.updates - self._updates_before
-        # One call may set the position, and a long jump is a fast-forward after a resume.
-        if max(1, updates) < jump <= 3 * max(1, updates) and calls - self._calls != 1:
+        if self.is_lightnings:
+            self.updates = run.step - self._first_step
+        jump, due = position - self._position, max(1, self.updates - self._updates_before)
+        # A call may set the position, and a long jump is a fast-forward after a resume.
+        if due < jump <= 3 * due and not 0 < calls - self._calls <= due:
             self.doubles += 1
         self.was_reset |= jump < 0
         self.advances += max(0, jump)
         self._position, self._calls, self._updates_before = position, calls, self.updates
+
+    def is_by_epoch(self, is_final: bool) -> bool:
+        if self.is_lightnings:
+            has_waited = self.epochs > 0 or is_final or self.batches >= EARLY_BATCHES
+            is_told = self.config.interval == "epoch" and self.advances <= self.epochs
+            return has_waited and is_told and self.updates >= 2 * self.epochs
+        return 0 < self.advances <= self.epochs <= self.updates / 2
 
     def _read(self) -> tuple[int, int]:
         return self._counter.last_epoch, getattr(self._counter, "_step_count", 0)

@@ -9,12 +9,14 @@ from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks.checks.gradients.schedule_fit import (
     Plan,
-    matches,
+    fits_steps,
+    ignores_accumulation,
     planned_run,
     sized_in_epochs,
     sized_in_steps,
 )
 from lit_guide.callbacks.checks.gradients.schedule_pace import (
+    EARLY_BATCHES,
     Pace,
     find_schedulers,
     has_a_pace,
@@ -25,8 +27,6 @@ from lit_guide.callbacks.checks.gradients.schedule_sizes import Size, size_of
 
 _FEWEST_UPDATES = 4
 _FEWEST_IN_A_WHOLE_RUN = 8
-# Without a finished epoch, this many batches show a pace.
-_EARLY_BATCHES = 100
 # Code that steps by hand may do so only every tenth epoch.
 _LONGEST_WAIT_EPOCHS = 11
 
@@ -64,27 +64,28 @@ class SchedulerMismatch(Check):
         schedulers that take turns, and any pace that the schedule's length was chosen for.
 
     Known false alarms and misses:
-        It warns when a shortened run has exactly as many steps as the schedule has epochs, and
-        when a run ends before a scheduler that is stepped by hand is first due. It misses a wrong
-        unit when the schedule's size matches nothing in the Trainer's settings, and schedulers
-        that keep no count in `last_epoch`.
+        It warns when a run has by chance as many steps as the schedule has epochs, and when
+        `max_epochs` ends it before a scheduler that is stepped by hand is first due. It misses a
+        wrong unit when the schedule's size matches nothing in the Trainer's settings, or is a round
+        number under `limit_train_batches`, and schedulers that keep no count in `last_epoch`.
     """
 
     rule = "scheduler-mismatch"
-    every_step = frozenset({"on_train_batch_start", "on_after_update"})
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._paces: list[Pace] = []
         self._scheduled: set[int] = set()
+        self._has_fixed_windows = True
         self._unchanged_rates: dict[Optimizer, list[Any]] = {}
-        self._batches = self._epochs = 0
+        self._batches = self._epochs = self._latest_batch = 0
 
     @override
     def on_train_start(self) -> None:
         trainer = self.run.trainer
         # A learning-rate finder swaps in a scheduler of its own, and runs the loop by its own plan.
         kinds = {base.__name__ for callback in trainer.callbacks for base in type(callback).__mro__}
+        self._has_fixed_windows = "GradientAccumulationScheduler" not in kinds
         if trainer.fast_dev_run or "LearningRateFinder" in kinds:
             self.retire()
 
@@ -98,19 +99,22 @@ class SchedulerMismatch(Check):
     @override
     def on_train_batch_start(self, batch: Any) -> None:
         if not self._batches:
+            self._latest_batch = self.run.trainer.fit_loop.total_batch_idx - 1
             self._unchanged_rates = {o: _rates(o) for o in self.run.trainer.optimizers}
             self._find()
-        elif self._batches == _EARLY_BATCHES:
+        # Lightning's own pace needs a look only in probes, and just before an epoch's end.
+        is_due = self.run.is_probed or self.run.trainer.is_last_batch
+        if not is_due and "on_after_update" not in self.every_step:
+            return
+        earlier = self._batches
+        self._catch_up()
+        if earlier <= EARLY_BATCHES < self._batches:
             self._judge(is_final=False)
-        self._batches += 1
-        for pace in self._paces:
-            pace.catch_up()
-            pace.batches += 1
 
     @override
     def on_after_update(self, optimizer: Optimizer) -> None:
         for pace in self._paces:
-            pace.updates += pace.optimizer is optimizer
+            pace.updates += pace.optimizer is optimizer and not pace.is_lightnings
         if self.run.is_probed:
             self._compare_rates()
 
@@ -129,7 +133,19 @@ class SchedulerMismatch(Check):
         known = {id(pace.scheduler): pace for pace in self._paces}
         found = find_schedulers(self.run)
         self._scheduled |= {id(unwrapped(getattr(s, "optimizer", None))) for s, _, _ in found}
-        self._paces = [known.get(id(f[0])) or Pace(*f) for f in found if has_a_pace(f[0])]
+        self._paces = [known.get(id(f[0])) or Pace(*f, self.run) for f in found if has_a_pace(f[0])]
+        if not all(pace.is_lightnings for pace in self._paces):
+            self.listen_on_every_step("on_train_batch_start", "on_after_update")
+        elif self._paces:
+            self.listen_on_every_step("on_train_batch_start")
+
+    def _catch_up(self) -> None:
+        latest = self.run.trainer.fit_loop.total_batch_idx
+        batches, self._latest_batch = max(0, latest - self._latest_batch), latest
+        self._batches += batches
+        for pace in self._paces:
+            pace.batches += batches
+            pace.catch_up(self.run)
 
     def _compare_rates(self) -> None:
         self._unchanged_rates = {o: r for o, r in self._unchanged_rates.items() if r == _rates(o)}
@@ -137,8 +153,7 @@ class SchedulerMismatch(Check):
     def _judge(self, is_final: bool) -> None:
         plan = planned_run(self.run.trainer)
         self._compare_rates()
-        for pace in self._paces:
-            pace.catch_up()
+        self._catch_up()
         for pace in self._paces:
             if pace.updates >= _FEWEST_UPDATES and not pace.was_reset:
                 size = size_of(pace.scheduler, (plan.epochs, plan.steps, plan.batches))
@@ -161,7 +176,7 @@ class SchedulerMismatch(Check):
                 "advances twice between one update and the next.\nThe schedule runs too fast.",
                 "step it in one place. Under automatic optimization, Lightning already does.",
             )
-        if self._is_by_epoch(pace, is_final) and (evidence := sized_in_steps(size, plan)):
+        if pace.is_by_epoch(is_final) and (evidence := sized_in_steps(size, plan)):
             return (
                 f"advances once an epoch, but {evidence}.\nThe run ends near the schedule's start.",
                 'return it as {"scheduler": ..., "interval": "step"}, or by hand step it after '
@@ -174,32 +189,25 @@ class SchedulerMismatch(Check):
                 "The schedule is spent long before the run ends.",
                 "advance it once an epoch, or size it from trainer.estimated_stepping_batches.",
             )
-        if is_by_step and 2 * pace.updates <= pace.batches:
-            return _accumulation_verdict(pace, size, plan)
-        if self._is_never_advanced(pace, matches(size.length, plan.steps), is_final):
+        if is_by_step and self._has_fixed_windows and 2 * pace.updates <= pace.batches:
+            return ignores_accumulation(pace, size, plan)
+        if self._is_never_advanced(pace, size, plan, is_final):
             return self._never(pace.config)
         return None
 
-    def _is_lightnings(self, pace: Pace) -> bool:
-        return pace.config is not None and self.run.module.automatic_optimization
-
-    def _is_by_epoch(self, pace: Pace, is_final: bool) -> bool:
-        if self._is_lightnings(pace):
-            has_waited = pace.epochs > 0 or is_final or pace.batches >= _EARLY_BATCHES
-            is_told = pace.config.interval == "epoch" and pace.advances <= pace.epochs
-            return has_waited and is_told and pace.updates >= 2 * pace.epochs
-        return 0 < pace.advances <= pace.epochs <= pace.updates / 2
-
-    def _is_never_advanced(self, pace: Pace, counts_steps: bool, is_final: bool) -> bool:
+    def _is_never_advanced(self, pace: Pace, size: Size, plan: Plan, is_final: bool) -> bool:
         # While another scheduler or a hand-written warm-up sets the rate, this one may be waiting.
         others = (other.advances for other in self._paces if other.optimizer is pace.optimizer)
         if any(others) or pace.optimizer not in self._unchanged_rates:
             return False
-        if self._is_lightnings(pace):
+        if pace.is_lightnings:
             chances = pace.epochs if pace.config.interval == "epoch" else pace.updates
             if chances < 2 * pace.config.frequency:
                 return False
-        is_overdue = counts_steps and pace.updates >= _FEWEST_IN_A_WHOLE_RUN
+        elif plan.ends_early or self.run.trainer.should_stop:
+            # The run may have ended before the epoch in which the user's code steps it.
+            is_final = False
+        is_overdue = fits_steps(size, plan) and pace.updates >= _FEWEST_IN_A_WHOLE_RUN
         return is_overdue or self._has_waited(pace.epochs, pace.batches, is_final)
 
     def _has_waited(self, epochs: int, batches: int, is_final: bool) -> bool:
@@ -220,23 +228,6 @@ class SchedulerMismatch(Check):
     def _report(self, name: str, seen: str, fix: str) -> None:
         message = f"{name} {seen}".replace(".\n", f", as seen at step {self.run.step}.\n", 1)
         self.report(name, message, fix, cause=fix)
-
-
-def _accumulation_verdict(pace: Pace, size: Size, plan: Plan) -> tuple[str, str] | None:
-    updates = round(plan.batches * pace.updates / pace.batches, 0)
-    if pace.advances >= 0.9 * pace.batches and matches(size.length, updates):
-        return (
-            f"advances at every batch, but lasts the run's {size.length} optimizer steps.\n"
-            "With gradient accumulation, it is spent long before the run ends.",
-            "step it only when the optimizer steps.",
-        )
-    if pace.advances <= pace.updates + 1 and plan.steps < size.length == plan.batches:
-        return (
-            f"advances at every optimizer step, but lasts the run's {size.length} batches.\n"
-            "With gradient accumulation, the run ends early in the schedule.",
-            "size it from trainer.estimated_stepping_batches.",
-        )
-    return None
 
 
 def _rates(optimizer: Optimizer) -> list[Any]:

@@ -1,5 +1,6 @@
 """The rule stale-gradients."""
 
+import math
 import weakref
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,11 +21,15 @@ from lit_guide.callbacks.checks.gradients.reading import (
     optimizer_name,
     parameters_of,
     sample,
+    stored_values,
 )
 from lit_guide.callbacks.checks.gradients.trail import Trail, proportion
 
 _PARAMETERS_AT_ONCE = 16
-_STEPS_TO_TELL_DECAY_FROM_CLIPPING = 6
+_FEWEST_CLIPPED_STEPS, _MOST_SHRUNK_STEPS = 4, 6
+
+# By how much a sum of gradients was shrunk before a step, and the norms that this left.
+_Shrinking = tuple[float, tuple[float, ...]]
 
 
 @dataclass
@@ -33,14 +38,14 @@ class _Case:
 
     Attributes:
         used: Samples of the weights and the gradient with which the current step began.
-        factors: By how much each suspect's sum was shrunk before each of the last steps.
+        suspects: How each sum that was kept but shrunk has fared in the last steps.
     """
 
     is_due: bool = True
     turn: int = 0
     used: dict[Tensor, tuple[Tensor, Tensor]] = field(default_factory=dict)
     trails: list[Trail] = field(default_factory=list)
-    factors: dict[Tensor, list[float]] = field(default_factory=dict)
+    suspects: dict[Tensor, list[_Shrinking]] = field(default_factory=dict)
 
     def drop_trails(self) -> None:
         while self.trails:
@@ -84,16 +89,14 @@ class StaleGradients(Check):
         generator's pass leaves on a discriminator, and gradients zeroed, decayed or set by hand.
 
     Known false alarms and misses:
-        Gradients that are kept on purpose, and shrunk by a varying factor between the backward
-        pass and the step, look like stale ones that were clipped. It misses stale gradients that
-        are all edited in another way, and a single lapse between two probes.
+        Gradients that are kept on purpose and only clipped are named too. It misses stale ones
+        that are edited at every step other than by clipping to a fixed value or L2 norm, and a
+        single lapse between two probes.
     """
 
     rule = "stale-gradients"
     severity = "error"
     needs_whole_model = True
-    # A probe may hold no step of an optimizer, so its next two steps are followed, however late.
-    every_step = frozenset({"on_before_update", "on_after_update", "on_after_backward"})
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -108,6 +111,7 @@ class StaleGradients(Check):
             case.is_due = True
             if reference() is None:
                 self._cases.pop(reference).drop_trails()
+        self._listen_while_needed()
 
     @override
     def on_after_backward(self) -> None:
@@ -127,9 +131,11 @@ class StaleGradients(Check):
         if case.trails:
             self._judge(optimizer, case)
         # Code that finishes an epoch's last window has its own chance to forget zero_grad().
-        if case.is_due or self.run.trainer.is_last_batch:
+        is_by_hand = not self.run.module.automatic_optimization
+        if case.is_due or (is_by_hand and self.run.trainer.is_last_batch):
             case.is_due = False
             self._choose(optimizer, case)
+        self._listen_while_needed()
 
     @override
     def on_after_update(self, optimizer: Optimizer) -> None:
@@ -154,9 +160,17 @@ class StaleGradients(Check):
         for case in self._cases.values():
             case.drop_trails()
 
+    def _listen_while_needed(self) -> None:
+        """A probe may hold no step of an optimizer, so its next steps are followed however late."""
+        is_open = any(case.is_due or case.used or case.trails for case in self._cases.values())
+        if is_open or not self.run.module.automatic_optimization:
+            self.listen_on_every_step("on_before_update", "on_after_update", "on_after_backward")
+        else:
+            self.listen_on_every_step()
+
     def _choose(self, optimizer: Optimizer, case: _Case) -> None:
         """Takes the suspects again, or else each time another few of the parameters."""
-        candidates = list(case.factors) or parameters_of(optimizer)
+        candidates = list(case.suspects) or parameters_of(optimizer)
         stride = len(candidates) // (_PARAMETERS_AT_ONCE + 1) + 1
         case.turn += 1
         case.used = {
@@ -168,21 +182,23 @@ class StaleGradients(Check):
     def _judge(self, optimizer: Optimizer, case: _Case) -> None:
         trails = [t for t in case.trails if t.values is not None and t.backward_passes]
         case.drop_trails()
-        earlier, case.factors = case.factors, {}
+        # Validation clears the gradients, which acquits no suspect.
         if not trails:
             return
+        earlier, case.suspects = case.suspects, {}
         scale = self.run.scaler.get_scale() if self.run.scaler else 1.0
-        stale = []
-        for trail in trails:
-            if (kept := trail.share_kept(scale)) is None:
-                continue
-            factors = [*earlier.get(trail.parameter, ()), kept]
-            # Decay shrinks the sum by the same factor each time, and clipping doesn't.
-            if kept == 1 or max(factors) > 1.02 * min(factors):
-                stale.append(trail.parameter)
-            elif len(factors) < _STEPS_TO_TELL_DECAY_FROM_CLIPPING:
-                case.factors[trail.parameter] = factors
-                case.is_due = True
+        shares = {trail.parameter: trail.share_kept(scale) for trail in trails}
+        stale = [parameter for parameter, share in shares.items() if share == 1]
+        if shrunk := {p: share for p, share in shares.items() if share and share != 1}:
+            # A limit may be for each parameter, for the optimizer's, or for the whole module.
+            totals = _norm(parameters_of(optimizer)), _norm(list(self.run.module.parameters()))
+            for parameter, share in shrunk.items():
+                steps = [*earlier.get(parameter, ()), (share, (_norm([parameter]), *totals))]
+                if _is_clipping(steps):
+                    stale.append(parameter)
+                elif len(steps) < _MOST_SHRUNK_STEPS:
+                    case.suspects[parameter] = steps
+                    case.is_due = True
         if stale:
             self._report(optimizer, stale)
 
@@ -205,6 +221,19 @@ class StaleGradients(Check):
         )
         self.retire()
         self.close()
+
+
+def _norm(parameters: list[Tensor]) -> float:
+    gradients = (stored_values(p.grad) for p in parameters if p.grad is not None)
+    return math.hypot(*(float(gradient.float().norm()) for gradient in gradients))
+
+
+def _is_clipping(steps: list[_Shrinking]) -> bool:
+    """Clipping takes whatever factor leaves the same norm. Decay, however it varies, doesn't."""
+    shares, norms = zip(*steps, strict=True)
+    if len(steps) < _FEWEST_CLIPPED_STEPS or max(shares) < 1.02 * min(shares):
+        return False
+    return any(max(series) < 1.0002 * min(series) for series in zip(*norms, strict=True))
 
 
 def _is_scratch(left: Tensor, before: Tensor, optimizer: Optimizer) -> bool:

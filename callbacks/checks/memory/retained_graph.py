@@ -72,7 +72,7 @@ class RetainedGraph(Check):
     """
 
     rule = "retained-graph"
-    every_step = frozenset({"on_train_batch_start", "on_after_update", "on_train_batch_end"})
+    every_step = frozenset({"on_train_batch_start"})
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -83,11 +83,21 @@ class RetainedGraph(Check):
         self._steps_in_epoch = 0
 
     @override
+    def on_train_start(self) -> None:
+        if not self.run.module.automatic_optimization:
+            self.listen_on_every_step("on_train_batch_start", "on_after_update")
+
+    @override
     def on_train_epoch_start(self) -> None:
         self._steps_in_epoch = 0
 
     @override
     def on_train_batch_start(self, batch: Any) -> None:
+        # Once the epoch's last batch is over, another hook may have emptied the list.
+        ends_epoch = self.run.trainer.is_last_batch
+        if self.run.is_probed or ends_epoch:
+            for path, holding in self._holders.find().items():
+                self._follow(path, holding, ends_epoch)
         # Under manual optimization, the graphs of several batches may wait for one backward call.
         if self._has_updated or self.run.module.automatic_optimization:
             self._has_updated = False
@@ -97,14 +107,6 @@ class RetainedGraph(Check):
     @override
     def on_after_update(self, optimizer: Optimizer) -> None:
         self._has_updated = True
-
-    @override
-    def on_train_batch_end(self, outputs: Any, batch: Any) -> None:
-        # By `on_train_epoch_end`, another hook may have emptied the list.
-        ends_epoch = self.run.trainer.is_last_batch
-        if self.run.is_probed or ends_epoch:
-            for path, holding in self._holders.find().items():
-                self._follow(path, holding, ends_epoch)
 
     @override
     def on_exception(self, exception: BaseException) -> None:
@@ -124,7 +126,7 @@ class RetainedGraph(Check):
         history.latest, history.epoch = now, epoch
         was_emptied = is_new_epoch and min(now.steps) > max(before)
         # One entry for each batch index is overwritten, but is as large as a list for the epoch.
-        spans_epoch = ends_epoch and now.is_dict and count == self._steps_in_epoch
+        spans_epoch = ends_epoch and now.is_dict and count - self._steps_in_epoch in (0, 1)
         has_grown = min(now.steps) <= min(before) and count > len(before)
         if now.steps == before:
             # A pile that has stopped growing for a fifth of the run is bounded after all.
@@ -134,7 +136,7 @@ class RetainedGraph(Check):
             history.bound, history.pile = max(history.bound, len(before)), None
         elif count >= _SMALLEST_PILE and (spans_epoch or (has_grown and count > 2 * history.bound)):
             history.pile = (now, self.run.step)
-            history.piled_epochs += ends_epoch and count <= self._steps_in_epoch
+            history.piled_epochs += ends_epoch and count <= self._steps_in_epoch + 1
         # Anything less may yet level off, and waits for the end of the run.
         if count > LONGEST_WINDOW or history.piled_epochs >= 2:
             self._report(now, self.run.step)

@@ -61,6 +61,15 @@ class SparseAndComplex(Job):
         return self.lazy(self.net(inputs)) * self.phase.abs() + self.table(inputs.argmax(1))
 
 
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.inner = inner
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+
 def fp16(job, scale=1024.0):
     """The job under a loss scaler, which each run gets anew."""
 

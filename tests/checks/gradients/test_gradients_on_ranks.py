@@ -1,4 +1,4 @@
-"""The gradient rules on two real processes."""
+"""The gradient and memory rules on two real processes."""
 
 import json
 
@@ -8,7 +8,7 @@ from tests.helpers import run_python
 
 SCRIPT = """
 import json, math, pathlib, sys
-import lightning.pytorch as pl
+import lightning.pytorch as pl, torch
 from lightning.pytorch.strategies import DDPStrategy
 from lit_guide.callbacks import Guard
 from tests.checks.jobs import Job, run_job
@@ -25,6 +25,19 @@ class BadOnOneRank(Job):
     def training_step(self, batch, batch_idx):
         return self.loss(batch) * (math.nan if (self.global_rank, batch_idx) == (1, 2) else 1)
 
+class ThreeMistakes(Job):
+    def __init__(self):
+        super().__init__()
+        self.projection, self.losses = torch.randn(4, 4), []
+
+    def training_step(self, batch, batch_idx):
+        self.losses.append(self.loss((batch[0] @ self.projection, batch[1])))
+        return self.losses[-1]
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12)]
+
 class Write(pl.Callback):
     def teardown(self, trainer, pl_module, stage):
         if trainer.is_global_zero:
@@ -33,9 +46,10 @@ class Write(pl.Callback):
             path.write_text(json.dumps(rules + trainer.callbacks[0].failed_checks))
 
 RULES = ["stale-gradients", "non-finite", "no-gradient", "missing-from-optimizer"]
-for job in (Stale, ZeroesInPlace, BadOnOneRank):
+RULES += ["weights-not-updating", "scheduler-mismatch", "retained-graph", "stray-tensor"]
+for job in (Stale, ZeroesInPlace, BadOnOneRank, ThreeMistakes):
     strategy = DDPStrategy(start_method="fork", gradient_as_bucket_view=True)
-    guard = Guard(raise_on=None, select=[*RULES, "weights-not-updating"])
+    guard = Guard(raise_on=None, select=RULES)
     run_job(job, guard, Write(), devices=2, strategy=strategy)
 """
 
@@ -56,3 +70,12 @@ def found(tmp_path_factory):
 )
 def test_gradients_in_bucket_views_are_judged_as_on_one_process(found, job, rules):
     assert found(job) == rules
+
+
+@pytest.mark.slow
+def test_schedules_and_attributes_are_judged_as_on_one_process(found):
+    assert sorted(found("ThreeMistakes")) == [
+        "retained-graph",
+        "scheduler-mismatch",
+        "stray-tensor",
+    ]

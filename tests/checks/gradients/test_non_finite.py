@@ -1,11 +1,13 @@
 import math
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
 from lit_guide.callbacks import Guard, GuardError
-from tests.checks.gradients.optimizing import Manual, fp16, fused_adam, varied
+from lit_guide.callbacks.checks.gradients.reading import parameters_of
+from tests.checks.gradients.optimizing import Manual, Wrapper, fp16, fused_adam, varied
 from tests.checks.jobs import Job, assert_named, assert_sound, run_job
 from tests.helpers import mlp, weights
 
@@ -133,14 +135,52 @@ def test_running_the_batch_again_leaves_no_trace():
     assert guarded_draws == plain_draws
 
 
-def test_an_optimizer_whose_hook_repairs_nothing_is_named_after_its_step():
-    def with_a_hook(self):
-        optimizer = Job.configure_optimizers(self)
-        optimizer.register_step_pre_hook(lambda *_: None)
-        return optimizer
+class ChecksItsSettings(torch.optim.SGD):
+    def __init__(self, parameters, lr):
+        assert math.isfinite(lr)
+        super().__init__(parameters, lr)
 
-    job = varied(BadLoss, configure_optimizers=with_a_hook)
-    assert_named("non-finite", job, where="has reached")
+    def dominant_group(self):
+        return self.determinant
+
+
+def with_a_hook(parameters, lr, hook=lambda *_: None):
+    optimizer = torch.optim.SGD(parameters, lr)
+    optimizer.register_step_pre_hook(hook)
+    return optimizer
+
+
+def stepped_by(build, job=BadLoss):
+    return varied(job, configure_optimizers=lambda self: build(self.parameters(), lr=0.01))
+
+
+ORDINARY = [
+    partial(kind, **{way: True})
+    for kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+    for way in ("foreach", "fused")
+]
+
+
+@pytest.mark.parametrize("build", [*ORDINARY, ChecksItsSettings, with_a_hook])
+def test_an_optimizer_that_cannot_repair_is_stopped_before_its_step(build):
+    job = stepped_by(build)()
+    with pytest.raises(GuardError, match="about to reach"):
+        run_job(lambda: job, Guard(), precision="bf16-mixed")
+    assert all(parameter.isfinite().all() for parameter in job.parameters())
+
+
+class StepsWithoutClosure(BadLoss):
+    def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
+        optimizer_closure()
+        optimizer.optimizer.step()
+
+
+def test_an_optimizer_whose_hook_repairs_nothing_is_named_after_its_step():
+    assert_named("non-finite", stepped_by(with_a_hook, StepsWithoutClosure), where="has reached")
+
+
+def with_a_repairing_hook(parameters, lr):
+    return with_a_hook(parameters, lr, lambda optimizer, *_: repair(parameters_of(optimizer)))
 
 
 SOUND = {
@@ -149,6 +189,8 @@ SOUND = {
     "skipped by the optimizer": varied(
         BadBatch, configure_optimizers=lambda self: Careful(self.parameters(), lr=0.05)
     ),
+    "skipped by a wrapped optimizer": stepped_by(lambda p, lr: Wrapper(Careful(p, lr))),
+    "repaired by a step hook": stepped_by(with_a_repairing_hook, StepsWithoutClosure),
     "skipped by the scaler": fp16(BadBatch),
     "skipped by a fused optimizer": fp16(varied(BadBatch, configure_optimizers=fused_adam)),
     "mask": Masks,

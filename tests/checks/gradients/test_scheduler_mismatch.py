@@ -114,6 +114,11 @@ def test_a_scheduler_that_lightning_never_got_is_named(is_kept):
     assert_named(RULE, Forgets, where="never")
 
 
+def test_a_schedule_sized_in_batches_is_named_under_accumulation():
+    build = partial(Scheduled, cosine(24), "step")
+    assert_named(RULE, build, where="24 batches", accumulate_grad_batches=2)
+
+
 def test_a_callback_that_steps_as_well_as_lightning_is_named():
     class EachEpoch(pl.Callback):
         def on_train_epoch_end(self, trainer, module):
@@ -128,12 +133,43 @@ def test_a_callback_that_steps_as_well_as_lightning_is_named():
     assert_named(RULE, lambda: Scheduled(cosine(24), "step"), where="twice", callbacks=[Late()])
 
 
+class StopsEarly(pl.Callback):
+    def on_validation_end(self, trainer, module):
+        trainer.should_stop = trainer.current_epoch == 1
+
+
 QUIET = {
     "plateau": (lambda: Scheduled(lr.ReduceLROnPlateau, monitor="val_loss"), {}),
     "restarts": (lambda: Scheduled(partial(lr.CosineAnnealingWarmRestarts, T_0=3), "step"), {}),
     "fewer epochs": (lambda: Scheduled(cosine(100)), {}),
     "fewer steps": (lambda: Scheduled(cosine(3)), {"max_steps": 6}),
     "fewer batches": (lambda: Scheduled(cosine(24), "step"), {"limit_train_batches": 2}),
+    "as many steps as planned epochs": (
+        lambda: Scheduled(cosine(24)),
+        {"max_epochs": 24, "max_steps": 24},
+    ),
+    "a cycle in epochs, cut off": (
+        lambda: Scheduled(partial(lr.OneCycleLR, max_lr=0.1, total_steps=50)),
+        {"max_epochs": 50, "max_steps": 16},
+    ),
+    "a round limit": (lambda: Scheduled(cosine(10)), {"max_epochs": 2, "limit_train_batches": 5}),
+    "a drop at the limit": (
+        lambda: Scheduled(partial(lr.StepLR, step_size=7)),
+        {"limit_train_batches": 7},
+    ),
+    "half of an accumulating run": (
+        lambda: Scheduled(cosine(12), "step"),
+        {"accumulate_grad_batches": 2, "limit_train_batches": 0.5},
+    ),
+    "stopped before it is due": (
+        lambda: Manual(cosine(3), every=99),
+        {"max_epochs": 9, "callbacks": [StopsEarly()]},
+    ),
+    "windows that change": (
+        lambda: Scheduled(cosine(24), "step"),
+        {"callbacks": [pl.callbacks.GradientAccumulationScheduler({0: 4, 2: 1})]},
+    ),
+    "fast_dev_run": (lambda: Scheduled(cosine(8)), {"fast_dev_run": 8}),
     "frequency": (lambda: Scheduled(cosine(3), "step", frequency=8), {}),
     "not yet due": (lambda: Scheduled(cosine(3), frequency=5), {}),
     "accumulation": (lambda: Scheduled(cosine(12), "step"), {"accumulate_grad_batches": 2}),

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from lit_guide.callbacks import Guard, GuardError
-from tests.checks.gradients.optimizing import Gan, Manual, SparseAndComplex, fp16, varied
+from tests.checks.gradients.optimizing import Gan, Manual, SparseAndComplex, Wrapper, fp16, varied
 from tests.checks.jobs import Job, assert_named, assert_sound, run_job
 
 
@@ -23,6 +23,12 @@ class NeverZeroes(Manual):
 class ClipsTheNorm(NeverZeroes):
     def before_step(self):
         nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+
+class ClipsEachNorm(NeverZeroes):
+    def before_step(self):
+        for parameter in self.parameters():
+            nn.utils.clip_grad_norm_(parameter, 0.01)
 
 
 class ClipsValues(NeverZeroes):
@@ -63,6 +69,12 @@ class DecaysAfterBackward(NeverZeroes):
     def before_step(self):
         for parameter in self.parameters():
             parameter.grad.mul_(0.5)
+
+
+class DecaysOnASchedule(NeverZeroes):
+    def before_step(self):
+        for parameter in self.parameters():
+            parameter.grad.mul_(0.9 / (1 + 0.1 * self.global_step))
 
 
 class DecaysInTheOptimizer(NeverZeroes):
@@ -106,15 +118,6 @@ class SharesParameters(Manual):
             optimizer.step()
 
 
-class Wrapper(torch.optim.Optimizer):
-    def __init__(self, inner):
-        super().__init__(inner.param_groups, inner.defaults)
-        self.inner = inner
-
-    def step(self, closure=None):
-        return self.inner.step(closure)
-
-
 class AccumulatingWrapper(Wrapper):
     calls = 0
 
@@ -132,6 +135,13 @@ class AccumulatingWrapper(Wrapper):
 FAULTY = {
     "bare backward": NeverZeroes,
     "norm clipped": ClipsTheNorm,
+    "clipped between validations": varied(
+        ClipsTheNorm, trainer_options=lambda self: {"val_check_interval": 4}
+    ),
+    "each norm clipped": ClipsEachNorm,
+    "clipped by Lightning": varied(
+        StopsZeroing, trainer_options=lambda self: {"gradient_clip_val": 0.05}
+    ),
     "values clipped": ClipsValues,
     "begins late": StopsZeroing,
     "under a scaler": fp16(StopsZeroing, scale=64.0),
@@ -145,6 +155,7 @@ SOUND = {
     "accumulation": varied(Job, trainer_options=lambda self: {"accumulate_grad_batches": 3}),
     "decay before backward": DecaysBeforeBackward,
     "decay after backward": DecaysAfterBackward,
+    "varying decay": DecaysOnASchedule,
     "decay in the optimizer": DecaysInTheOptimizer,
     "set by hand": SetsByHand,
     "sam": SharpnessAware,
