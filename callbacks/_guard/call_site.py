@@ -1,4 +1,4 @@
-"""Finding the user's line behind a module call."""
+"""Finding the user's line behind a module call or an operation."""
 
 import dis
 import os
@@ -35,9 +35,22 @@ def find_call_site() -> CallSite | None:
     code = caller.f_code
     following = next((i for i in dis.get_instructions(code) if i.offset > caller.f_lasti), None)
     return CallSite(
-        text=f"{os.path.basename(code.co_filename)}:{caller.f_lineno}, in {code.co_name}",
+        text=_describe(caller),
         discards_result=following is not None and _discards(following),
     )
+
+
+def calling_line() -> str:
+    """The innermost line on the stack outside torch, Lightning and the guard."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and f"{frame.f_globals.get('__name__', '')}.".startswith(_LIBRARIES):
+        frame = frame.f_back
+    return "an unknown line" if frame is None else _describe(frame)
+
+
+def _describe(frame: FrameType) -> str:
+    code = frame.f_code
+    return f"{os.path.basename(code.co_filename)}:{frame.f_lineno}, in {code.co_name}"
 
 
 def _discards(instruction: dis.Instruction) -> bool:

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from typing_extensions import override
 
+from lit_guide.callbacks._guard.call_site import calling_line
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
@@ -15,7 +16,7 @@ from lit_guide.callbacks.checks.loss.sample_axis import readings, stacks_samples
 from lit_guide.callbacks.checks.loss.sample_swap import Experiment
 from lit_guide.callbacks.checks.loss.scores import is_normalized
 from lit_guide.callbacks.checks.loss.step_statistics import StepStatistics
-from lit_guide.callbacks.checks.loss.tensors import calling_line, is_dense
+from lit_guide.callbacks.checks.loss.tensors import is_dense
 
 # Models made of these alone need no side pass.
 _CANNOT_MIX = re.compile(

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import override
 
+from lit_guide.callbacks._guard.call_site import calling_line
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
@@ -13,7 +14,7 @@ from lit_guide.callbacks.checks.loss.calls import OutermostCalls
 from lit_guide.callbacks.checks.loss.formulas import FORMULA_STEPS, Suspect, suspect_in
 from lit_guide.callbacks.checks.loss.repeats import repeat
 from lit_guide.callbacks.checks.loss.scores import LOG_PROBABILITIES, LOGITS, PROBABILITIES
-from lit_guide.callbacks.checks.loss.tensors import calling_line, is_dense
+from lit_guide.callbacks.checks.loss.tensors import is_dense
 
 # What each loss expects, and the dimension of its classes.
 _LOSSES = {

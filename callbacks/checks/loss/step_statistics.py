@@ -6,12 +6,13 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
+from lit_guide.callbacks._guard.call_site import calling_line
 from lit_guide.callbacks._guard.events import Observer
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.loss.calls import OutermostCalls
 from lit_guide.callbacks.checks.loss.scores import names
-from lit_guide.callbacks.checks.loss.tensors import calling_line, is_dense, named_tensors
+from lit_guide.callbacks.checks.loss.tensors import is_dense, named_tensors
 
 _REDUCTIONS = names("mean std var min max amin amax median")
 _SCALINGS = names("sub __sub__ sub_ __isub__ div __truediv__ div_ __itruediv__")

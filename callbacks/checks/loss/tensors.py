@@ -1,18 +1,14 @@
-"""Finding tensors in nested containers, and the user's line behind an operation."""
+"""Finding tensors in nested containers."""
 
 import copy
 import dataclasses
-import os
-import sys
 from collections.abc import Callable, Mapping
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _DEEPEST = 5
-_LIBRARIES = ("torch.", "lightning.", "pytorch_lightning.", "lit_guide.callbacks.")
 
 
 def is_dense(value: Any) -> bool:
@@ -59,14 +55,3 @@ def _parts(value: Any) -> dict[Any, Any]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     return {}
-
-
-def calling_line() -> str:
-    """The innermost line on the stack outside torch, Lightning and the guard."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if not f"{frame.f_globals.get('__name__', '')}.".startswith(_LIBRARIES):
-            code = frame.f_code
-            return f"{os.path.basename(code.co_filename)}:{frame.f_lineno}, in {code.co_name}"
-        frame = frame.f_back
-    return "an unknown line"

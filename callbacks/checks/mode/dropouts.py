@@ -1,15 +1,13 @@
 """Finds the dropout that is active in a traced pass, in whatever form."""
 
-import os
 import random
-import sys
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lit_guide.callbacks._guard.call_site import calling_line
 from lit_guide.callbacks._guard.evaluation import random_state
 from lit_guide.callbacks._guard.layers import is_random_in_train_mode
 from lit_guide.callbacks._guard.resampling import InputMemory
@@ -124,7 +122,7 @@ class DropoutFinder:
         # In train mode dropout is expected, and the mode is another rule's concern.
         if owner.training or len(self._found) >= _MOST_DROPOUTS:
             return
-        found = Dropout(owner, form, fix, _users_line(), not self._has_met_weights, masking)
+        found = Dropout(owner, form, fix, calling_line(), not self._has_met_weights, masking)
         self._found.append(found)
         if isinstance(data, Tensor):
             if found.on_inputs and _address(data):
@@ -161,13 +159,3 @@ def _address(value: Any) -> int:
 
 def _first_input(operation: Operation) -> Any:
     return operation.argument(0, "input", operation.kwargs.get("query"))
-
-
-def _users_line() -> str:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if not frame.f_globals.get("__name__", "").startswith(("torch.", "lit_guide.")):
-            code = frame.f_code
-            return f"{os.path.basename(code.co_filename)}:{frame.f_lineno}, in {code.co_name}"
-        frame = frame.f_back
-    return "an unknown line"
