@@ -64,6 +64,25 @@ class EvaluationObserver(Observer):
         self._followers.append((check, before, after))
 
     @override
+    def on_train_start(self) -> None:
+        earlier, later = self.run.neighbours()
+        events = ["on_train_batch_end"]
+        if (
+            _users_code_runs_in("on_train_batch_end", earlier)
+            or not self._root.automatic_optimization
+        ):
+            events.append("on_after_backward")
+        if not _users_code_runs_in("on_train_batch_start", [*later, self._root]):
+            events.append("on_train_batch_start")
+        self.listen_on_every_step(*events)
+
+    @override
+    def on_train_batch_start(self, batch: Any) -> None:
+        # Cheaper than waiting for the step's first module call, where nothing runs before that.
+        if "on_train_batch_start" in self.every_step:
+            self._hooks.switch_off()
+
+    @override
     def on_after_backward(self) -> None:
         # The hooks rest during the training step. They wake this early to see the callbacks
         # whose on_train_batch_end runs before ours.
@@ -72,7 +91,8 @@ class EvaluationObserver(Observer):
     @override
     def on_train_batch_end(self, outputs: Any, batch: Any) -> None:
         self._hooks.switch_on()
-        self._finish_hooks()
+        if self._by_hook:
+            self._finish_hooks()
 
     @override
     def on_eval_batch_start(self, batch: Any, batch_idx: int, loader: int) -> None:
@@ -151,6 +171,13 @@ class EvaluationObserver(Observer):
                 for check, _, after in self._followers:
                     self.run.call(check, after, recorder.evaluation, running, args)
                 running.pop()
+
+
+def _users_code_runs_in(hook: str, owners: list[Any]) -> bool:
+    homes = (getattr(getattr(owner, hook), "__module__", None) or "" for owner in owners)
+    return not all(
+        home.startswith(("lightning.", "pytorch_lightning.", "lit_guide.")) for home in homes
+    )
 
 
 def _is_dry_run(evaluation: Evaluation) -> bool:

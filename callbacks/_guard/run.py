@@ -1,11 +1,12 @@
 """One Trainer call, as its checks see it, and the sending of events to them."""
 
 import warnings
+from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from lightning.pytorch import LightningModule
-from torch import nn
+from torch import Tensor, nn
 
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.events import STEP_EVENTS, Listener, Observer
@@ -13,6 +14,7 @@ from lit_guide.callbacks.finding import Finding
 
 _Observer = TypeVar("_Observer", bound=Observer)
 _Handlers = list[tuple[Listener, Callable[..., Any]]]
+_LOSSES_KEPT = 64
 _SHARDED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy")
 
 
@@ -25,12 +27,15 @@ class Run:
         command: "fit", "validate", "test" or "predict".
         activity: "training", "the sanity check", "validation", "testing" or "prediction".
         is_probed: Whether the current training batch is part of a probe.
+        batch: The current training batch, or None outside one.
+        batches_started: How many training batches there have been.
+        losses: Those since the last update, detached, each with its batch's number.
         is_busy: Whether a check is running, so that observers can leave out what it does.
         meeting: Why the ranks are sharing: "probe", "evaluation", "epoch" or "end".
         wants_trace: A check sets this to have the next evaluation batch traced.
     """
 
-    def __init__(self, trainer: Any, module: LightningModule, failed_checks: list[str]) -> None:
+    def __init__(self, trainer: Any, module: LightningModule, guard: Any) -> None:
         self.trainer = trainer
         self.module = module
         self.command: str = trainer.state.fn.value
@@ -38,10 +43,13 @@ class Run:
         self.is_probed = self.is_busy = False
         self.wants_trace = True
         self.meeting = ""
+        self.batch: Any = None
+        self.batches_started = 0
+        self.losses: deque[tuple[int, Tensor]] = deque(maxlen=_LOSSES_KEPT)
         self.unannounced: list[tuple[Finding, str]] = []
         self.not_checked: dict[str, str] = {}
         self.checks: list[Check] = []
-        self._failed_checks = failed_checks
+        self._guard = guard
         self._observers: dict[type, Any] = {}
         self._to_close: list[Listener] = []
         self._handlers: dict[tuple[str, bool], _Handlers] = {}
@@ -59,6 +67,12 @@ class Run:
     @property
     def is_sharded(self) -> bool:
         return any(base.__name__ in _SHARDED for base in type(self.trainer.strategy).__mro__)
+
+    def neighbours(self) -> tuple[list[Any], list[Any]]:
+        """The callbacks whose hooks run before the guard's, and those whose run after."""
+        callbacks = self.trainer.callbacks
+        place = callbacks.index(self._guard)
+        return callbacks[:place], callbacks[place + 1 :]
 
     def path(self, module: nn.Module) -> str | None:
         """The module's name in the LightningModule, or None if it isn't registered there."""
@@ -154,7 +168,7 @@ class Run:
         self.checks, self._handlers = [], {}
 
     def _warn_of_failure(self, rule: str, error: Exception) -> None:
-        self._failed_checks.append(rule)
+        self._guard.failed_checks.append(rule)
         warnings.warn(
             f"The check {rule} failed with {error!r} and is off for this run. "
             "Training is not affected. Please report this to lit-guide.",

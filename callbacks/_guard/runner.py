@@ -41,7 +41,7 @@ class CheckRunner(Callback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
-        run = Run(trainer, pl_module, self.failed_checks)
+        run = Run(trainer, pl_module, self)
         for rule, globs in self._rules.items():
             run.add(all_checks()[rule], globs)
         self._findings_before_run, self._not_checked = len(self.findings), run.not_checked

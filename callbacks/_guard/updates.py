@@ -23,6 +23,7 @@ class UpdateHooks:
         self._run = run
         self._may_stop = may_stop
         self._depth = 0
+        self.has_updated = False
         self._handles = (
             register_optimizer_step_pre_hook(self._before),
             register_optimizer_step_post_hook(self._after),
@@ -31,6 +32,7 @@ class UpdateHooks:
     def start_batch(self) -> None:
         # A step that raised, in code that caught the exception, never came back up.
         self._depth = 0
+        self.has_updated = False
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -74,5 +76,6 @@ class UpdateHooks:
         return closure_then_event
 
     def _gradients_are_final(self, optimizer: Optimizer) -> None:
+        self.has_updated = True
         self._run.send("on_before_update", optimizer)
         self._may_stop(optimizer)

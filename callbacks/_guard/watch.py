@@ -47,7 +47,11 @@ class Watch:
         self.send("on_train_epoch_start")
 
     def start_train_batch(self, batch: Any) -> None:
-        self.run.activity, self.run.is_probed = "training", self._schedule.is_probed
+        run = self.run
+        run.activity, run.is_probed, run.batch = "training", self._schedule.is_probed, batch
+        run.batches_started += 1
+        if self._updates.has_updated:
+            run.losses.clear()
         self._updates.start_batch()
         self.send("on_train_batch_start", batch)
         if self._schedule.take_trace():
@@ -58,12 +62,14 @@ class Watch:
         # A manual step may go on to other forward passes, for its other optimizers.
         if self.run.is_probed and self.run.module.automatic_optimization:
             self._tracer.stop()
+        self.run.losses.append((self.run.batches_started, loss.detach()))
         self.run.send("on_before_backward", loss)
 
     def finish_train_batch(self, outputs: Any, batch: Any) -> None:
         run, trainer = self.run, self.run.trainer
         self._tracer.stop()
         self.send("on_train_batch_end", outputs, batch)
+        run.batch = None
         if trainer.accumulate_grad_batches == 1 or not internals.is_accumulating(trainer):
             max_steps = trainer.max_steps
             self._schedule.finish_step(max_steps - run.step if max_steps > 0 else -1)

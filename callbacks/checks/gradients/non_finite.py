@@ -2,8 +2,7 @@
 
 import cmath
 import math
-from collections import deque
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,8 +22,6 @@ from lit_guide.callbacks.checks.gradients.reading import (
 from lit_guide.callbacks.checks.gradients.repairs import may_repair, scaler_will_skip
 from lit_guide.callbacks.checks.gradients.replay import Replay, tensors_in
 
-_LOSSES_KEPT = 64
-_STEP_EVENTS = ("on_train_batch_start", "on_before_backward", "on_before_update")
 _FIX_THE_FORMULA = "look for log(0), 0/0, an overflow, or a mean over no elements."
 
 
@@ -74,32 +71,15 @@ class NonFinite(Check):
     rule = "non-finite"
     severity = "error"
     needs_whole_model = True
-    every_step = frozenset(_STEP_EVENTS)
+    every_step = frozenset({"on_before_update"})
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._replay = self.observer(Replay)
-        self._batch: Any = None
-        self._batches = 0
-        self._losses: deque[tuple[int, Tensor]] = deque(maxlen=_LOSSES_KEPT)
-        self._has_updated = False
         self._pending: tuple[_Origin, dict[Tensor, str]] | None = None
 
     @override
-    def on_train_batch_start(self, batch: Any) -> None:
-        self._batch = batch
-        self._batches += 1
-        if self._has_updated:
-            self._has_updated = False
-            self._losses.clear()
-
-    @override
-    def on_before_backward(self, loss: Tensor) -> None:
-        self._losses.append((self._batches, loss.detach()))
-
-    @override
     def on_before_update(self, optimizer: Optimizer) -> None:
-        self._has_updated = True
         if _surely_finite(optimizer) or scaler_will_skip(optimizer, self.run):
             return
         names = named_parameters(self.run.module)
@@ -112,7 +92,7 @@ class NonFinite(Check):
             return
         origin = self._find_origin(names, list(hit.values()))
         if may_repair(optimizer, self.run):
-            self.listen_on_every_step(*_STEP_EVENTS, "on_after_update")
+            self.listen_on_every_step("on_before_update", "on_after_update")
             self._pending = (origin, {p: name for p, name in hit.items() if is_finite(p)})
         else:
             self._report(origin, list(hit.values()), "is about to reach")
@@ -124,16 +104,8 @@ class NonFinite(Check):
             if names := [name for parameter, name in hit.items() if not is_finite(parameter)]:
                 self._report(origin, names, "has reached")
 
-    @override
-    def on_eval_start(self) -> None:
-        self._batch = None
-
-    @override
-    def close(self) -> None:
-        self._batch = None
-
     def _find_origin(self, names: dict[Tensor, str], hit: list[str]) -> _Origin:
-        for name, tensor in tensors_in(self._batch, "batch"):
+        for name, tensor in tensors_in(self.run.batch, "batch"):
             if not is_finite(tensor) and not _is_mask(tensor):
                 fix = "repair or drop such samples, and look for a division by zero in transforms."
                 return _Origin(name, f"in the input batch: {name} isn't finite", fix)
@@ -141,14 +113,15 @@ class NonFinite(Check):
             if not torch.nn.parameter.is_lazy(parameter) and stored_values(parameter).isnan().any():
                 fix = "check how it is initialized or loaded, the learning rate and Adam's eps."
                 return _Origin(name, f"in the weights: {name} already holds NaN", fix)
-        bad_batches = [number for number, loss in self._losses if not is_finite(loss)]
-        if bad_batches and bad_batches[0] != self._batches:
-            account = f"in the loss of an earlier batch, {self._batches - bad_batches[0]} back"
+        bad_batches = [number for number, loss in self.run.losses if not is_finite(loss)]
+        if bad_batches and bad_batches[0] != self.run.batches_started:
+            back = self.run.batches_started - bad_batches[0]
+            account = f"in the loss of an earlier batch, {back} back"
             return _Origin("loss", account, f"check that batch's values, then {_FIX_THE_FORMULA}")
         # A forward pass may make collective calls, which one rank can't repeat alone.
         is_alone = self.run.trainer.world_size == 1
-        if is_alone and (bad_batches or not self._losses):
-            layer = self._replay.first_bad_layer(self._batch)
+        if is_alone and (bad_batches or not self.run.losses):
+            layer = self._replay.first_bad_layer(self.run.batch)
             if layer is not None and (path := self.run.path(layer)) is not None:
                 kind = type(layer).__name__
                 part = "the loss," if kind.endswith("Loss") else "the forward pass of"
@@ -158,7 +131,7 @@ class NonFinite(Check):
             account = "in the loss or on the way to it: the batch was finite, and the loss isn't"
             return _Origin("loss", account, _FIX_THE_FORMULA)
         account = "in the backward pass or a later edit of the gradients: the loss was finite"
-        if not self._losses:
+        if not self.run.losses:
             account = "in the loss or the backward pass: the batch was finite"
         return _Origin(
             layer_of(hit[-1]),
@@ -177,7 +150,6 @@ class NonFinite(Check):
             modules=layers,
         )
         self.retire()
-        self.close()
 
 
 def _surely_finite(optimizer: Optimizer) -> bool:

@@ -9,6 +9,7 @@ from typing_extensions import override
 
 from lit_guide.callbacks._guard.call_site import calling_line
 from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._guard.layers import has_running_statistics
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.loss.calls import OutermostCalls
@@ -180,12 +181,16 @@ def _may_mix(module: nn.Module) -> bool:
     is_network = hasattr(module, "training_step") or sum(1 for _ in module.parameters()) > 1
     if not is_network and any(_SCORES_A_BATCH.search(b.__name__) for b in type(module).__mro__):
         return False
-    return not all(
-        type(part).__module__.startswith("torch.nn.")
-        and "forward" not in vars(part)
-        and _CANNOT_MIX.fullmatch(type(part).__name__)
-        for part in module.modules()
-    )
+    return not all(map(_cannot_mix, module.modules()))
+
+
+def _cannot_mix(layer: nn.Module) -> bool:
+    """Whether this is one of torch's layers that keeps samples apart in eval mode."""
+    if not type(layer).__module__.startswith("torch.nn.") or "forward" in vars(layer):
+        return False
+    if isinstance(layer, nn.Flatten):
+        return layer.start_dim > 0
+    return has_running_statistics(layer) or bool(_CANNOT_MIX.fullmatch(type(layer).__name__))
 
 
 def _fix_for(layer: nn.Module) -> str:
