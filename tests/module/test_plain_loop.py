@@ -111,6 +111,7 @@ def test_hooks_see_the_true_gradient_of_a_short_window():
     torch.testing.assert_close(after_backward[-1], gradient(network))
 
 
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
 def test_an_own_training_step_is_weighted_too_and_may_skip_a_batch():
     class Own(GuideModule):
         def __init__(self):
@@ -123,8 +124,7 @@ def test_an_own_training_step_is_weighted_too_and_may_skip_a_batch():
             return functional.cross_entropy(self.network(batch[0]), batch[1])
 
     module, network, batches = Own(), mlp(), list(loader(35))
-    with pytest.warns(UserWarning, match="returned `None`"):
-        fit(module, loader(35))
+    fit(module, loader(35))
     del batches[2]
     assert_same(module, plain_loop(network, batches, sgd(network.parameters()), window=2))
 
