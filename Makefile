@@ -5,7 +5,7 @@ READY := .venv/.ready
 .PHONY: test demo lint format docs benchmark ecosystem
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2
 
 demo: $(READY)
 	@$(BIN)/lit-guide demo

@@ -211,6 +211,7 @@ def main() -> None:
 
     print("| workload | step | guard, per step | control, per step | guard, first epoch | held |")
     print("| --- | --- | --- | --- | --- | --- |")
+    # All timings first, since a process that has trained can't safely fork more jobs.
     measured = {name: timings(WORKLOADS[name]) for name in arguments.workloads}
     for name, seconds in measured.items():
         workload = WORKLOADS[name]
