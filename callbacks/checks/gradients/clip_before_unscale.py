@@ -14,10 +14,10 @@ from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks._support.module_hooks import is_capturing
+from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.gradients.reading import (
     is_ordinary,
     layer_of,
-    listed,
     named_parameters,
     parameters_of,
     stored_values,
@@ -175,8 +175,8 @@ class ClipBeforeUnscale(Check):
             return
         self.report(
             layers[0],
-            f"The gradients of {listed(layers)} were clipped to {limit:.3g} while still multiplied "
-            f"by the loss scale of {scale:.0f}, at step {self.run.step}.\n"
+            f"The gradients of {shortlist(layers)} were clipped to {limit:.3g} while still "
+            f"multiplied by the loss scale of {scale:.0f}, at step {self.run.step}.\n"
             f"The true limit is {limit / scale:.2g}, so almost nothing is left of any gradient.",
             "clip in on_before_optimizer_step, or with Trainer(gradient_clip_val=...). With a "
             "fused optimizer or your own scaler, call scaler.unscale_(optimizer) first.",

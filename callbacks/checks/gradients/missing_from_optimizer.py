@@ -2,8 +2,8 @@
 
 from typing_extensions import override
 
+from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.gradients.ledger import Entry, LedgerCheck, layers_of
-from lit_guide.callbacks.checks.gradients.reading import listed
 
 
 class MissingFromOptimizer(LedgerCheck):
@@ -55,7 +55,7 @@ class MissingFromOptimizer(LedgerCheck):
         layers = layers_of(missing)
         self.report(
             layers[0],
-            f"No optimizer holds {listed([entry.name for entry in missing])}, after "
+            f"No optimizer holds {shortlist([entry.name for entry in missing])}, after "
             f"{self.ledger.steps} steps with gradients.\n"
             "These weights stay as they began, while the rest of the model learns around them.",
             "pass them to the optimizer, with add_param_group() if they are made or unfrozen "

@@ -3,9 +3,10 @@
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.gradients.influence import Influence
 from lit_guide.callbacks.checks.gradients.ledger import Entry, LedgerCheck, layers_of
-from lit_guide.callbacks.checks.gradients.reading import layer_of, listed
+from lit_guide.callbacks.checks.gradients.reading import layer_of
 
 # A zero-initialized branch wakes one layer a step, and later still under a warm-up.
 _FEWEST_STEPS_OF_ZEROS = 12
@@ -80,7 +81,7 @@ class NoGradient(LedgerCheck):
             layers = layers_of(idle)
             self.report(
                 layers[0],
-                f"{listed(layers)} got no gradient in {self.ledger.steps} steps.\n"
+                f"{shortlist(layers)} got no gradient in {self.ledger.steps} steps.\n"
                 "Unused parameters take memory, and DDP needs find_unused_parameters for them.",
                 "remove or freeze them, unless they were meant to be trained.",
                 modules=layers,
@@ -107,5 +108,5 @@ class NoGradient(LedgerCheck):
 
     def _report(self, entries: list[Entry], seen: str, consequence: str, fix: str) -> None:
         layers = layers_of(entries)
-        message = f"{listed(layers)} {seen} in {self.ledger.steps} steps.\n{consequence}"
+        message = f"{shortlist(layers)} {seen} in {self.ledger.steps} steps.\n{consequence}"
         self.report(layers[0], message, fix, modules=layers)

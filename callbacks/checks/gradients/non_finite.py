@@ -11,10 +11,10 @@ from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.gradients.reading import (
     is_finite,
     layer_of,
-    listed,
     named_parameters,
     parameters_of,
     stored_values,
@@ -143,7 +143,7 @@ class NonFinite(Check):
         layers = list(dict.fromkeys(map(layer_of, names)))
         self.report(
             origin.where,
-            f"NaN or infinity {verb} the weights of {listed(layers)}, at step {self.run.step}.\n"
+            f"NaN or infinity {verb} the weights of {shortlist(layers)}, at step {self.run.step}.\n"
             f"It began {origin.account}.\n"
             "Weights never recover from such a step.",
             origin.fix,

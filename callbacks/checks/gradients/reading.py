@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 _SAMPLE_SIZE = 256
-_NAMES_SHOWN = 3
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -49,11 +48,6 @@ def is_nonzero(gradient: Tensor | None) -> bool:
 def layer_of(name: str) -> str:
     """The path of a parameter's layer. One that sits on the LightningModule stands for itself."""
     return name.rpartition(".")[0] or name
-
-
-def listed(names: Sequence[str]) -> str:
-    shown = ", ".join(names[:_NAMES_SHOWN])
-    return f"{shown} and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else shown
 
 
 def optimizer_name(optimizer: Optimizer, known: Sequence[Optimizer]) -> str:

@@ -13,10 +13,10 @@ from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.gradients.reading import (
     is_ordinary,
     layer_of,
-    listed,
     named_parameters,
     optimizer_name,
     parameters_of,
@@ -214,7 +214,7 @@ class StaleGradients(Check):
         self.report(
             layers[0],
             f"{optimizer_name(optimizer, self.run.trainer.optimizers)} is about to reuse the "
-            f"gradients of its previous step for {listed(layers)}, at step {self.run.step}.\n"
+            f"gradients of its previous step for {shortlist(layers)}, at step {self.run.step}.\n"
             "A new backward pass was added on top of them, so each update repeats the old ones.",
             fix,
             modules=layers,

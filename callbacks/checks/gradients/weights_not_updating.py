@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.gradients.ledger import (
     Entry,
     LedgerCheck,
@@ -14,12 +15,7 @@ from lit_guide.callbacks.checks.gradients.ledger import (
     has_fingerprint,
     layers_of,
 )
-from lit_guide.callbacks.checks.gradients.reading import (
-    is_nonzero,
-    layer_of,
-    listed,
-    optimizer_name,
-)
+from lit_guide.callbacks.checks.gradients.reading import is_nonzero, layer_of, optimizer_name
 
 _FEWEST_STEPS = 8
 # A loss scaler may skip every step until it has halved its scale often enough.
@@ -183,7 +179,7 @@ class WeightsNotUpdating(LedgerCheck):
         layers = layers_of(stuck)
         self.report(
             layers[0],
-            f"{listed(layers)} got gradients but didn't change in {span} steps.\n"
+            f"{shortlist(layers)} got gradients but didn't change in {span} steps.\n"
             f"{cause.account}, so these weights learn nothing.",
             cause.fix,
             modules=layers,
