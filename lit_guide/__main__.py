@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 _COMMANDS = {
     "fit": "train a module on a data module",
@@ -11,8 +12,13 @@ _COMMANDS = {
     "test": "score a checkpoint on the test data",
     "predict": "save a checkpoint's predictions to a file",
     "demo": "train on handwritten digits, and test the best checkpoint",
+    "check": "name the mistakes in an unedited training script",
     "explain": "print the page of one of the guard's rules",
+    "tune": "measure the speed techniques on a job, and keep those that help",
+    "profile": "show where a training step's time goes",
 }
+# These parse their own arguments, in the `main` of their package's `command` module.
+_PACKAGES = {"check": "_checking", "tune": "_tuning", "profile": "_profiling"}
 _DEMO_USAGE = "lit-guide demo [--print_config] [--KEY VALUE ...]"
 _DEMO_HELP = (
     "Trains a small CNN on scikit-learn's handwritten digits, tests the best checkpoint, and "
@@ -40,9 +46,12 @@ def main(args: Sequence[str] | None = None) -> int:
     if command == "explain":
         return _explain(args[1:])
 
-    # As with `python -m`, so that a config can name classes from the working folder.
-    if os.getcwd() not in sys.path:
+    # As with `python -m`, so that a config can name classes from the working folder. A checked
+    # script gets the path that Python would give it.
+    if command != "check" and os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
+    if command in _PACKAGES:
+        return import_module(f"lit_guide.{_PACKAGES[command]}.command").main(args[1:])
     if command == "demo":
         from lit_guide.demo import run_demo
 

@@ -1,0 +1,1 @@
+"""`lit-guide check`: a short guarded run of an unedited script."""

@@ -1,0 +1,1 @@
+"""`lit-guide profile`: where a training step's time goes."""

@@ -1,0 +1,1 @@
+"""`lit-guide tune`: measures the speed techniques on a job."""
