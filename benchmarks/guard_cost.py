@@ -9,12 +9,8 @@ is CPU time on one thread, and includes its validation and its epoch ends. It ne
 
 import argparse
 import contextlib
-import ctypes
 import io
 import logging
-import multiprocessing
-import os
-import time
 import tracemalloc
 import warnings
 from collections.abc import Callable
@@ -24,6 +20,7 @@ import lightning.pytorch as pl
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from turns import Turns, later_step_ms, steady_the_machine, take_turns
 
 from lit_guide.callbacks import Guard
 
@@ -90,29 +87,6 @@ class Job(pl.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-class Turns(pl.Callback):
-    """Hands the machine to the next job before each step, and times this job's own turns."""
-
-    def __init__(self, mine: object, following: object) -> None:
-        self.mine, self.following = mine, following
-        self.seconds_by_epoch: dict[int, float] = {}
-        self.epoch = 0
-
-    def take(self) -> None:
-        self.mine.acquire()
-        self.started = time.process_time()
-
-    def give(self) -> None:
-        elapsed = time.process_time() - self.started
-        self.seconds_by_epoch[self.epoch] = self.seconds_by_epoch.get(self.epoch, 0) + elapsed
-        self.following.release()
-
-    def on_train_batch_start(self, trainer: pl.Trainer, *_: object) -> None:
-        self.give()
-        self.epoch = trainer.current_epoch
-        self.take()
-
-
 def prepare(workload: Workload, callbacks: list[pl.Callback]) -> Callable[[], None]:
     torch.manual_seed(0)
 
@@ -140,38 +114,18 @@ def prepare(workload: Workload, callbacks: list[pl.Callback]) -> Callable[[], No
     return fit
 
 
-def take_turns(workload: Workload, guarded: bool, turns: Turns, results: object) -> None:
-    turns.take()
-    try:
-        guards = [Guard()] if guarded else []
-        prepare(workload, [turns, *guards])()
-        problems = [(guard.findings, guard.failed_checks) for guard in guards]
-        assert not any(found or failed for found, failed in problems), problems
-    finally:
-        turns.give()
-        results.send(turns.seconds_by_epoch)
-
-
 def timings(workload: Workload) -> list[dict[int, float]]:
     """Seconds by epoch for the plain job, the guarded one and the control."""
-    context = multiprocessing.get_context("fork")
-    signals = [context.Semaphore(int(index == 0)) for index in range(3)]
-    pipes = [context.Pipe(duplex=False) for _ in signals]
-    processes = [
-        context.Process(
-            target=take_turns,
-            args=(workload, index == 1, Turns(signals[index], signals[(index + 1) % 3]), sender),
-        )
-        for index, (_, sender) in enumerate(pipes)
-    ]
-    for process in processes:
-        process.start()
-    seconds = [receiver.recv() for receiver, _ in pipes]
-    for process in processes:
-        process.join()
-        if process.exitcode:
-            raise SystemExit("A job failed.")
-    return seconds
+
+    def plain(turns: Turns) -> None:
+        prepare(workload, [turns])()
+
+    def guarded(turns: Turns) -> None:
+        guard = Guard()
+        prepare(workload, [turns, guard])()
+        assert not guard.findings and not guard.failed_checks, (guard.findings, guard.failed_checks)
+
+    return take_turns([plain, guarded, plain])
 
 
 def held_kib(workload: Workload) -> float:
@@ -191,15 +145,6 @@ def held_kib(workload: Workload) -> float:
     return sizes[0] / 1024
 
 
-def steady_the_machine() -> None:
-    torch.set_num_threads(1)
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    # glibc tunes these by what a process has freed so far, which made twin jobs differ by 10%.
-    trim_threshold, mmap_threshold = -1, -3
-    ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-    ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=", ".join(WORKLOADS))
@@ -215,8 +160,7 @@ def main() -> None:
     measured = {name: timings(WORKLOADS[name]) for name in arguments.workloads}
     for name, seconds in measured.items():
         workload = WORKLOADS[name]
-        later_steps = workload.steps_per_epoch * (workload.epochs - 1)
-        plain, guarded, control = (1e3 * (sum(s.values()) - s[0]) / later_steps for s in seconds)
+        plain, guarded, control = (later_step_ms(s, workload.steps_per_epoch) for s in seconds)
         extra = [f"{ms - plain:+.3f} ms ({ms / plain - 1:+.1%})" for ms in (guarded, control)]
         start = f"{seconds[1][0] - seconds[0][0]:+.2f} s"
         held = "" if arguments.quick else f"{held_kib(workload):.0f} KiB"
