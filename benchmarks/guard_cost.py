@@ -123,7 +123,8 @@ def timings(workload: Workload) -> list[dict[int, float]]:
     def guarded(turns: Turns) -> None:
         guard = Guard()
         prepare(workload, [turns, guard])()
-        assert not guard.findings and not guard.failed_checks, (guard.findings, guard.failed_checks)
+        problems = [*guard.findings, *guard.failed_checks]
+        assert not problems, problems
 
     return take_turns([plain, guarded, plain])
 
