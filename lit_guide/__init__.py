@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from lit_guide.module import GuideModule
     from lit_guide.step_output import StepOutput
     from lit_guide.tasks import ClassificationModule, RegressionModule
+    from lit_guide.tuning import tune
     from lit_guide.weights import load_weights
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "RegressionModule",
     "StepOutput",
     "load_weights",
+    "tune",
 ]
 
 # Names load on first use, so that `lit-guide --help` doesn't wait for torch.
@@ -30,6 +32,7 @@ _HOMES = {
     "RegressionModule": "tasks",
     "StepOutput": "step_output",
     "load_weights": "weights",
+    "tune": "tuning",
 }
 
 

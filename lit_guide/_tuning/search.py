@@ -1,0 +1,196 @@
+"""Decides what to try next, and what to adopt."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lit_guide._tuning.gains import Gain
+from lit_guide._tuning.lab import Lab, Measurement, Rejected
+from lit_guide._tuning.protocol import OutOfTime, TrialFailed
+from lit_guide._tuning.techniques import Offer, Setting, Technique, label
+
+# Two processes of one job differ by about this much, however long they are timed.
+_LEAST_GAIN = 1.02
+# Shares of the budget: for the turns of one comparison, and kept back for the confirmation.
+_COMPARISON_SHARE, _RESERVED_SHARE = 1 / 30, 0.15
+
+
+@dataclass
+class Row:
+    """A line of the table."""
+
+    technique: str
+    verdict: str
+    # What the gain is over.
+    over: str = ""
+    measurement: Measurement | None = None
+    payback_steps: float | None = None
+    helps: bool = False
+    is_adopted: bool = False
+
+
+class Search:
+    """Tries each technique alone, combines those that help, confirms them, and then compiles.
+
+    Attributes:
+        rows: The table so far.
+        chosen: What is adopted.
+        gain: Its gain over the job, or None if nothing is adopted.
+    """
+
+    def __init__(
+        self,
+        lab: Lab,
+        budget_seconds: float,
+        devices: int = 1,
+        allow_nondeterminism: bool = False,
+        announce: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        self._lab, self._budget_seconds, self._devices = lab, budget_seconds, devices
+        self._allow_nondeterminism, self._announce = allow_nondeterminism, announce
+        self._least = _LEAST_GAIN
+        self._steps: list[Row] = []
+        self.rows: list[Row] = []
+        self.chosen: Setting = ()
+        self.gain: Gain | None = None
+
+    def run(self, offers: Sequence[tuple[str, Offer]]) -> None:
+        ladders = [offer for _, offer in offers if not isinstance(offer, str)]
+        reserve = _RESERVED_SHARE * self._budget_seconds
+        self._lab.deadline -= reserve
+        self._control()
+        self._combine(self._try_alone([ladder for ladder in ladders if not _compiles(ladder)]))
+        self._lab.deadline += reserve
+        self._confirm()
+        # Last and only once, because compiling takes longer than all the other trials.
+        for ladder in filter(_compiles, ladders):
+            self._compile(ladder[0])
+        for row in self._steps:
+            row.is_adopted, row.verdict = True, "adopted"
+        skipped = ((family, offer) for family, offer in offers if isinstance(offer, str))
+        self.rows += [Row(family, f"not tried: {reason}") for family, reason in skipped]
+
+    def _control(self) -> None:
+        row = self._measure((), (), "the job", share=0.5)
+        if row.measurement is not None:
+            gain = row.measurement.gain
+            # Where twins differ for sure, so may any two processes.
+            self._least = max(_LEAST_GAIN, gain.low, 1 / gain.high)
+            row.helps, row.verdict = False, "control: the same job in a second process"
+
+    def _try_alone(self, ladders: list[Sequence[Technique]]) -> list[tuple[Technique, Row]]:
+        """Returns each family's best that isn't ruled out, with the largest gain first."""
+        best: dict[str, tuple[Technique, Row]] = {}
+        for technique, *higher in ladders:
+            row = self._measure((technique,), ())
+            if row.measurement is None or row.measurement.gain.high < 1 / self._least:
+                continue
+            if technique.gives_up_determinism and not self._allow_nondeterminism:
+                if row.helps:
+                    row.verdict = "gives up determinism, so it needs --allow_nondeterminism"
+                continue
+            for rung in higher:
+                if not row.helps:
+                    break
+                next_row = self._measure((rung,), ())
+                if not next_row.helps or _gain(next_row).low <= _gain(row).ratio:
+                    if next_row.helps:
+                        next_row.verdict = f"no faster than {technique.label}"
+                    break
+                technique, row = rung, next_row
+            if technique.family not in best or _rank(row) > _rank(best[technique.family][1]):
+                best[technique.family] = technique, row
+        return sorted(best.values(), key=lambda found: _rank(found[1]), reverse=True)
+
+    def _combine(self, candidates: list[tuple[Technique, Row]]) -> None:
+        if not candidates or not candidates[0][1].helps:
+            return
+        self._adopt(*candidates[0])
+        # Also those that did nothing alone: a slow loader hides every other gain.
+        for technique, _ in candidates[1:]:
+            row = self._measure((*self.chosen, technique), self.chosen)
+            if row.helps:
+                self._adopt(technique, row)
+
+    def _confirm(self) -> None:
+        """The best of several noisy figures is too high, so new processes measure it again."""
+        if not self.chosen:
+            return
+        self._lab.close()
+        row = self._measure(self.chosen, (), f"{label(self.chosen)}, again", share=3, least=1.0)
+        if row.helps:
+            self.gain, row.verdict, row.is_adopted = _gain(row), "confirmed", True
+        elif not self._ran_out_of_time:
+            for step in self._steps:
+                step.verdict = "not confirmed"
+            self.chosen, self.gain, self._steps = (), None, []
+
+    def _compile(self, technique: Technique) -> None:
+        setting = (*self.chosen, technique)
+        row = self._measure(setting, self.chosen)
+        if (measured := row.measurement) is None:
+            return
+        row.payback_steps = measured.payback_steps
+        if not row.helps:
+            return
+        row.helps = False
+        eager_seconds = measured.step_seconds * measured.gain.ratio
+        steps = self._lab.facts.job_steps(eager_seconds, self._devices)
+        if steps is None:
+            row.verdict = "the job's length is unknown; set trainer.max_steps"
+        elif row.payback_steps > steps:
+            row.verdict = f"doesn't pay back within the job's {steps:,.0f} steps"
+        else:
+            self._announce(f"checking {label(setting)}")
+            try:
+                self._lab.check(setting)
+            except TrialFailed as failure:
+                row.verdict = _verdict(failure)
+            else:
+                row.helps = True
+                self._adopt(technique, row)
+
+    def _adopt(self, technique: Technique, row: Row) -> None:
+        self.chosen = (*self.chosen, technique)
+        self.gain = self.gain.then(_gain(row)) if self.gain else _gain(row)
+        self._steps.append(row)
+
+    def _measure(
+        self, setting: Setting, over: Setting, name: str = "", share: float = 1, least: float = 0
+    ) -> Row:
+        least = least or self._least
+        row = Row(name or label(setting), "", label(over))
+        self._announce(f"measuring {row.technique}")
+        self._ran_out_of_time = False
+        seconds = share * _COMPARISON_SHARE * self._budget_seconds
+        try:
+            row.measurement = self._lab.compare(setting, over, least, seconds)
+        except TrialFailed as failure:
+            self._ran_out_of_time = isinstance(failure, OutOfTime)
+            row.verdict = _verdict(failure)
+        else:
+            gain = row.measurement.gain
+            row.helps = gain.low > least
+            row.verdict = "faster" if row.helps else "slower" if gain.high < 1 else "within noise"
+            if row.helps and row.measurement.loses_in_total:
+                row.helps, row.verdict = False, "its rare long steps outweigh the gain"
+            if row.measurement.is_far_slower:
+                row.verdict = f"cut short: it is {1 / gain.ratio:.1f}x slower"
+        self.rows.append(row)
+        return row
+
+
+def _verdict(failure: TrialFailed) -> str:
+    return f"{'rejected' if isinstance(failure, Rejected) else 'cut short'}: {failure}"
+
+
+def _compiles(ladder: Sequence[Technique]) -> bool:
+    return ladder[0].family == "compile"
+
+
+def _gain(row: Row) -> Gain:
+    assert row.measurement is not None
+    return row.measurement.gain
+
+
+def _rank(row: Row) -> tuple[bool, float]:
+    return row.helps, _gain(row).ratio
