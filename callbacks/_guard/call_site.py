@@ -6,7 +6,8 @@ import sys
 from dataclasses import dataclass
 from types import FrameType
 
-_LIBRARIES = ("torch.", "lightning.", "pytorch_lightning.", "lit_guide.", "contextlib")
+FRAMEWORK = ("lightning.", "pytorch_lightning.", "lit_guide.")
+_LIBRARIES = (*FRAMEWORK, "torch.", "contextlib")
 
 
 @dataclass(frozen=True)

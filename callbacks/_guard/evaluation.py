@@ -36,21 +36,26 @@ class Evaluation:
 
 
 class EvaluationRecorder:
-    """Fills in an `Evaluation` from module calls. A sound evaluation gives it nothing to do."""
+    """Fills in an `Evaluation` from module calls. A sound evaluation gives it nothing to do.
+
+    Attributes:
+        random_states: As they were when each running layer that may be random was called.
+        weighted_layers_run: The ids of the layers with weights that were called.
+    """
 
     def __init__(self, run: Run, evaluation: Evaluation) -> None:
         self.evaluation = evaluation
         self._root = run.module
         self._path = run.path
         self._inputs = InputMemory()
-        self._random_states: dict[int, Tensor] = {}
-        self._weighted_layers_run: set[int] = set()
+        self.random_states: dict[int, Tensor] = {}
+        self.weighted_layers_run: set[int] = set()
 
     def before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         is_wrapper = "_orig_mod" in module._modules
         if module._parameters or is_wrapper:
-            self.evaluation.looped |= id(module) in self._weighted_layers_run
-            self._weighted_layers_run.add(id(module))
+            self.evaluation.looped |= id(module) in self.weighted_layers_run
+            self.weighted_layers_run.add(id(module))
         if is_wrapper:
             if self._note_hidden_layers(module):
                 self._note_input(module, args)
@@ -64,10 +69,10 @@ class EvaluationRecorder:
                 self._note_train_mode(module)
                 self._note_input(module, args)
         elif layers.may_be_random_in_train_mode(module):
-            self._random_states[id(module)] = random_state(self._root.device)
+            self.random_states[id(module)] = random_state(self._root.device)
 
     def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        state = self._random_states.pop(id(module), None)
+        state = self.random_states.pop(id(module), None)
         if state is not None and not torch.equal(state, random_state(self._root.device)):
             self._note_own_randomness(module, args)
         if torch.is_grad_enabled():
@@ -78,7 +83,7 @@ class EvaluationRecorder:
         if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
             # Nothing was ever compiled, so a step that called no layer has returned early.
             return
-        parts: list[nn.Module] = [] if self._weighted_layers_run else [self._root]
+        parts: list[nn.Module] = [] if self.weighted_layers_run else [self._root]
         parts += [part for part in self._root.modules() if part._compiled_call_impl is not None]
         for part in parts:
             self._note_hidden_layers(part)

@@ -4,9 +4,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from typing_extensions import override
 
+from lit_guide.callbacks._guard.call_site import FRAMEWORK
 from lit_guide.callbacks._guard.evaluation import Evaluation, EvaluationRecorder
 from lit_guide.callbacks._guard.events import Listener, Observer
 from lit_guide.callbacks._guard.run import Run
@@ -154,6 +156,10 @@ class EvaluationObserver(Observer):
         return self._by_hook[hook]
 
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        # A shortcut for every layer but the first in a sound evaluation batch.
+        is_under_way = self._batch is not None and self._batch.weighted_layers_run
+        if is_under_way and not module.training and "_orig_mod" not in module._modules:
+            return
         if (recorder := self._recorder()) is not None:
             self.run.call(self, recorder.before, module, args)
             if recorder.evaluation.by_hand:
@@ -164,6 +170,8 @@ class EvaluationObserver(Observer):
                         self.run.call(check, before, recorder.evaluation, running, args)
 
     def _after(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any, output: Any) -> None:
+        if self._batch is not None and not (self._batch.random_states or torch.is_grad_enabled()):
+            return
         if (recorder := self._recorder()) is not None:
             self.run.call(self, recorder.after, module, args, output)
             if (running := self._running_by_hand) and running[-1] is module:
@@ -175,9 +183,7 @@ class EvaluationObserver(Observer):
 
 def _users_code_runs_in(hook: str, owners: list[Any]) -> bool:
     homes = (getattr(getattr(owner, hook), "__module__", None) or "" for owner in owners)
-    return not all(
-        home.startswith(("lightning.", "pytorch_lightning.", "lit_guide.")) for home in homes
-    )
+    return not all(home.startswith(FRAMEWORK) for home in homes)
 
 
 def _is_dry_run(evaluation: Evaluation) -> bool:

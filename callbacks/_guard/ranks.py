@@ -24,11 +24,11 @@ def meet(run: Run, occasion: str) -> None:
     """Lets the checks compare notes, and gives every rank all the ranks' new findings."""
     run.meeting = occasion
     mine = {}
-    for listener, share in run.handlers("share"):
+    for listener, share in run.handlers["share"]:
         data = run.call(listener, lambda share=share: pickle.dumps(share()))
         mine[type(listener).__name__] = data
     everyones = _gather(mine)
-    for listener, on_shared in run.handlers("on_shared"):
+    for listener, on_shared in run.handlers["on_shared"]:
         packed = [notes.get(type(listener).__name__) for notes in everyones]
         shares = [None if data is None else pickle.loads(data) for data in packed]
         if all(share is not None for share in shares):

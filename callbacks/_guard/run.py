@@ -9,11 +9,11 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lit_guide.callbacks._guard.check import Check
-from lit_guide.callbacks._guard.events import STEP_EVENTS, Listener, Observer
+from lit_guide.callbacks._guard.events import Listener, Observer
+from lit_guide.callbacks._guard.handlers import HandlerTable
 from lit_guide.callbacks.finding import Finding
 
 _Observer = TypeVar("_Observer", bound=Observer)
-_Handlers = list[tuple[Listener, Callable[..., Any]]]
 _LOSSES_KEPT = 64
 _SHARDED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy")
 
@@ -27,6 +27,7 @@ class Run:
         command: "fit", "validate", "test" or "predict".
         activity: "training", "the sanity check", "validation", "testing" or "prediction".
         is_probed: Whether the current training batch is part of a probe.
+        handlers: Who gets each event in such a batch.
         batch: The current training batch, or None outside one.
         batches_started: How many training batches there have been.
         losses: Those since the last update, detached, each with its batch's number.
@@ -52,7 +53,8 @@ class Run:
         self._guard = guard
         self._observers: dict[type, Any] = {}
         self._to_close: list[Listener] = []
-        self._handlers: dict[tuple[str, bool], _Handlers] = {}
+        self._tables = {probed: HandlerTable(self._listeners, probed) for probed in (False, True)}
+        self.handlers = self._tables[False]
         self._paths: dict[nn.Module, str] | None = None
 
     @property
@@ -110,32 +112,22 @@ class Run:
 
     def remove(self, check: Check) -> None:
         self.checks = [other for other in self.checks if other is not check]
-        self._handlers = {}
+        for table in self._tables.values():
+            table.clear()
 
     def forget_handlers(self, events: frozenset[str]) -> None:
         """For when someone starts or stops wanting these on steps that aren't probed."""
         for event in events:
-            self._handlers.pop((event, False), None)
+            self._tables[False].pop(event, None)
 
-    def handlers(self, event: str) -> _Handlers:
-        """Who overrides this event, among the checks that are left and their observers."""
-        key = (event, self.is_probed)
-        if key not in self._handlers:
-            needed = {id(observer) for check in self.checks for observer in check.observers}
-            observers = [o for o in self._observers.values() if id(o) in needed]
-            self._handlers[key] = [
-                (listener, getattr(listener, event))
-                for listener in (*observers, *self.checks)
-                if getattr(type(listener), event) is not getattr(Listener, event)
-                and (self.is_probed or event not in STEP_EVENTS or event in listener.every_step)
-            ]
-        return self._handlers[key]
+    def set_probed(self, is_probed: bool) -> None:
+        self.is_probed, self.handlers = is_probed, self._tables[is_probed]
 
     def send(self, event: str, *arguments: Any) -> None:
         """Like `call` for each handler, but in one loop, since it runs several times a step."""
         was_busy, self.is_busy = self.is_busy, True
         try:
-            for listener, handler in self.handlers(event):
+            for listener, handler in self.handlers[event]:
                 try:
                     handler(*arguments)
                 except Exception as error:
@@ -165,7 +157,14 @@ class Run:
         while self._to_close:
             listener = self._to_close.pop()
             self.call(listener, listener.close)
-        self.checks, self._handlers = [], {}
+        self.checks = []
+        for table in self._tables.values():
+            table.clear()
+
+    def _listeners(self) -> list[Listener]:
+        """The checks that are left, after the observers that they need."""
+        needed = {id(observer) for check in self.checks for observer in check.observers}
+        return [*(o for o in self._observers.values() if id(o) in needed), *self.checks]
 
     def _warn_of_failure(self, rule: str, error: Exception) -> None:
         self._guard.failed_checks.append(rule)

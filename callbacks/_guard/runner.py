@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -12,7 +13,6 @@ from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.selection import all_checks, choose_rules
 from lit_guide.callbacks._guard.watch import Watch
 from lit_guide.callbacks._support.errors import check_choice
-from lit_guide.callbacks._support.module_hooks import is_capturing
 from lit_guide.callbacks._support.namespaces import Callback
 from lit_guide.callbacks._support.output import say
 from lit_guide.callbacks.finding import Finding, GuardError
@@ -72,18 +72,20 @@ class CheckRunner(Callback):
     @override
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         # Under manual optimization, these three are called from a step that may be compiled.
-        if not is_capturing() and self._watch:
+        if not is_dynamo_compiling() and self._watch:
             self._watch.start_backward(loss)
 
     @override
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        if not is_capturing() and self._watch:
-            self._watch.run.send("on_after_backward")
+        event = "on_after_backward"
+        if not is_dynamo_compiling() and self._watch and self._watch.run.handlers[event]:
+            self._watch.run.send(event)
 
     @override
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
-        if not is_capturing() and self._watch:
-            self._watch.run.send("on_before_optimizer_step", optimizer)
+        event = "on_before_optimizer_step"
+        if not is_dynamo_compiling() and self._watch and self._watch.run.handlers[event]:
+            self._watch.run.send(event, optimizer)
 
     @override
     def on_train_batch_end(

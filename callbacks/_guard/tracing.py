@@ -54,7 +54,7 @@ class Tracer(TorchFunctionMode):
     def start(self) -> None:
         run = self._run
         self.stop()
-        if self._is_compiled.get(run.activity) or not any(map(run.handlers, TRACE_EVENTS)):
+        if self._is_compiled.get(run.activity) or not any(run.handlers[e] for e in TRACE_EVENTS):
             return
         run.forget_paths()
         self._cleanup, self._modules, self._by_name = ExitStack(), [], {}
@@ -87,7 +87,7 @@ class Tracer(TorchFunctionMode):
             if name not in self._by_name:
                 self._by_name[name] = [
                     (listener, handler)
-                    for listener, handler in self._run.handlers("on_operation")
+                    for listener, handler in self._run.handlers["on_operation"]
                     if listener.operations is None or name in listener.operations
                 ]
             if handlers := self._by_name[name]:
@@ -126,7 +126,7 @@ class Tracer(TorchFunctionMode):
             self._send_unseen("on_module_end", module, args, kwargs, output)
 
     def _send_unseen(self, event: str, *arguments: Any) -> None:
-        if self._run.handlers(event):
+        if self._run.handlers[event]:
             was_on = self._leave_mode()
             self._run.send(event, *arguments)
             if was_on:
@@ -184,7 +184,7 @@ class Tracer(TorchFunctionMode):
             self._is_compiled[run.activity] = True
             self.stop()
             if run.activity == "training":
-                for listener, _ in (pair for e in TRACE_EVENTS for pair in run.handlers(e)):
+                for listener, _ in (pair for e in TRACE_EVENTS for pair in run.handlers[e]):
                     for check in run.checks:
                         if check is listener or listener in check.observers:
                             run.not_checked[check.rule] = "the training step is compiled"

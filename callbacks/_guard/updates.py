@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -10,7 +11,6 @@ from torch.optim.optimizer import (
 )
 
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._support.module_hooks import is_capturing
 
 
 class UpdateHooks:
@@ -23,7 +23,7 @@ class UpdateHooks:
         self._run = run
         self._may_stop = may_stop
         self._depth = 0
-        self.has_updated = False
+        self._has_updated = False
         self._handles = (
             register_optimizer_step_pre_hook(self._before),
             register_optimizer_step_post_hook(self._after),
@@ -32,14 +32,16 @@ class UpdateHooks:
     def start_batch(self) -> None:
         # A step that raised, in code that caught the exception, never came back up.
         self._depth = 0
-        self.has_updated = False
+        if self._has_updated:
+            self._has_updated = False
+            self._run.losses.clear()
 
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if is_capturing() or self._run.activity != "training":
+        if is_dynamo_compiling() or self._run.activity != "training":
             return None
         self._depth += 1
         if self._depth > 1:
@@ -53,10 +55,10 @@ class UpdateHooks:
         return None
 
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if is_capturing() or not self._depth:
+        if is_dynamo_compiling() or not self._depth:
             return
         self._depth -= 1
-        if not self._depth:
+        if not self._depth and self._run.handlers["on_after_update"]:
             self._run.send("on_after_update", optimizer)
 
     def _followed(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
@@ -76,6 +78,6 @@ class UpdateHooks:
         return closure_then_event
 
     def _gradients_are_final(self, optimizer: Optimizer) -> None:
-        self.has_updated = True
+        self._has_updated = True
         self._run.send("on_before_update", optimizer)
         self._may_stop(optimizer)

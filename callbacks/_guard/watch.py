@@ -27,6 +27,7 @@ class Watch:
         self._updates = UpdateHooks(run, self._stop_before_update)
         self._is_distributed = ranks.has_other_ranks(run)
         self._has_started = False
+        self._max_steps = -1
 
     def start(self) -> None:
         if not self._has_started:
@@ -48,31 +49,35 @@ class Watch:
 
     def start_train_batch(self, batch: Any) -> None:
         run = self.run
-        run.activity, run.is_probed, run.batch = "training", self._schedule.is_probed, batch
+        run.activity, run.batch = "training", batch
         run.batches_started += 1
-        if self._updates.has_updated:
-            run.losses.clear()
+        if run.is_probed is not self._schedule.is_probed:
+            run.set_probed(self._schedule.is_probed)
         self._updates.start_batch()
         self.send("on_train_batch_start", batch)
-        if self._schedule.take_trace():
-            self.run.wants_trace = True
-            self._tracer.start()
+        if run.is_probed:
+            self._max_steps = run.trainer.max_steps
+            if self._schedule.take_trace():
+                run.wants_trace = True
+                self._tracer.start()
 
     def start_backward(self, loss: Tensor) -> None:
+        run = self.run
         # A manual step may go on to other forward passes, for its other optimizers.
-        if self.run.is_probed and self.run.module.automatic_optimization:
+        if run.is_probed and run.module.automatic_optimization:
             self._tracer.stop()
-        self.run.losses.append((self.run.batches_started, loss.detach()))
-        self.run.send("on_before_backward", loss)
+        run.losses.append((run.batches_started, loss.data))
+        if run.handlers["on_before_backward"]:
+            run.send("on_before_backward", loss)
 
     def finish_train_batch(self, outputs: Any, batch: Any) -> None:
         run, trainer = self.run, self.run.trainer
-        self._tracer.stop()
+        if run.is_probed:
+            self._tracer.stop()
         self.send("on_train_batch_end", outputs, batch)
         run.batch = None
         if trainer.accumulate_grad_batches == 1 or not internals.is_accumulating(trainer):
-            max_steps = trainer.max_steps
-            self._schedule.finish_step(max_steps - run.step if max_steps > 0 else -1)
+            self._schedule.finish_step(self._max_steps - run.step if self._max_steps > 0 else -1)
             if run.is_probed:
                 self._meet("probe")
 

@@ -29,6 +29,17 @@ def test_a_long_run_is_probed_rarely_and_to_its_end():
     assert probed[-2:] == [49_998, 49_999]
 
 
+def test_a_mistake_that_lasts_is_probed_before_the_run_is_twice_as_long():
+    for steps_per_epoch in (8, 50, 200, 5000):
+        probed = probed_steps(5000 // steps_per_epoch, steps_per_epoch, max_steps=10**9)
+        assert all(later <= 2 * step + 2 for step, later in pairwise(probed))
+
+
+def test_every_long_epoch_is_probed_at_its_start_or_just_before():
+    probed = set(probed_steps(40, 200))
+    assert all(probed & set(range(start - 128, start + 1)) for start in range(0, 8000, 200))
+
+
 def test_short_epochs_are_not_all_probed_but_the_last_is():
     probed = probed_steps(500, 8)
     assert len(probed) < 0.05 * 4000

@@ -41,7 +41,7 @@ class Tally:
             self.counts = Counter({k: n for k, n in self.counts.items() if k < self.ceiling})
 
 
-def tensors_in(batch: Any, path: str = "batch", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
+def tables_in(batch: Any, path: str = "batch", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
     """The dense tensors and numeric arrays that could have a row per sample, with their paths."""
     if isinstance(batch, np.ndarray):
         if batch.dtype.kind in "biuf" and batch.dtype.isnative and batch.ndim and batch.size:
@@ -52,7 +52,7 @@ def tensors_in(batch: Any, path: str = "batch", depth: int = 4) -> Iterator[tupl
             yield path, batch
     elif depth:
         for key, item in islice(_items(batch), 2 * _MOST_LEAVES):
-            yield from tensors_in(item, f"{path}[{key!r}]", depth - 1)
+            yield from tables_in(item, f"{path}[{key!r}]", depth - 1)
 
 
 def _items(batch: Any) -> Iterator[tuple[Any, Any]]:
@@ -66,7 +66,7 @@ def _items(batch: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def leaves_of(batch: Any) -> dict[str, Leaf]:
-    return {path: leaf_of(tensor) for path, tensor in islice(tensors_in(batch), _MOST_LEAVES)}
+    return {path: leaf_of(tensor) for path, tensor in islice(tables_in(batch), _MOST_LEAVES)}
 
 
 def leaf_of(tensor: Tensor) -> Leaf:

@@ -26,7 +26,7 @@ from lit_guide.callbacks.checks.data.fingerprints import (
     Leaf,
     has_many_possible_values,
     leaf_of,
-    tensors_in,
+    tables_in,
 )
 
 _MOST_INDICES = 2**21
@@ -177,9 +177,9 @@ def stored_rows(dataset: Any, indices: np.ndarray | None = None) -> Leaf | None:
     rows = len(table if indices is None else indices)
     if rows > _MOST_STORED_ROWS or rows * np.prod(table.shape[1:]) > _MOST_STORED_VALUES:
         return None
-    if next(tensors_in(table), None) is None:
+    if next(tables_in(table), None) is None:
         return None
-    return leaf_of(next(tensors_in(table if indices is None else table[indices]))[1])
+    return leaf_of(next(tables_in(table if indices is None else table[indices]))[1])
 
 
 def rows_behind(loader: Any) -> Leaf | None:

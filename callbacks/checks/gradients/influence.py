@@ -7,10 +7,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.events import Observer
+from lit_guide.callbacks._guard.nests import named_tensors
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.gradients.ledger import Ledger
-from lit_guide.callbacks.checks.gradients.replay import tensors_in
 
 _MOST_TRACES = 8
 _LEAVE_TORCH = frozenset({"backward", "item", "__float__", "numpy", "__array__", "tolist"})
@@ -64,7 +64,7 @@ class Influence(Observer):
         if name.endswith("_like") or name.startswith("new_"):
             return
         arguments = (operation.args, operation.kwargs)
-        inputs = [tensor for _, tensor in tensors_in(arguments)]
+        inputs = list(named_tensors(arguments).values())
         if name in _READ_ONLY_THE_FIRST:
             inputs = inputs[:1]
         bits, met_data = 0, bool(operation.modules)
@@ -74,7 +74,7 @@ class Influence(Observer):
         if not bits:
             return
         outputs = inputs[:1] if name == "__setitem__" else operation.result
-        for _, output in tensors_in(outputs):
+        for output in named_tensors(outputs).values():
             self._marks[output] = (bits, met_data)
         if operation.modules and isinstance(operation.result, Tensor | tuple):
             self._note_use(operation.modules[-1], inputs)

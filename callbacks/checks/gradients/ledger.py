@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.events import Observer
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.module_hooks import is_capturing
+from lit_guide.callbacks.checks.gradients.gradient_hook import GradientHook
 from lit_guide.callbacks.checks.gradients.reading import (
     is_nonzero,
     is_ordinary,
@@ -66,7 +66,7 @@ class Entry:
     unread: Tensor | None = None
     was_offered: bool | None = None
     has_optimizer: bool = False
-    hook: RemovableHandle | None = None
+    hook: GradientHook | None = None
 
     @property
     def has_changed(self) -> bool:
@@ -107,8 +107,8 @@ class Ledger(Observer):
                 self.entries[parameter] = earlier.pop(parameter)
             elif parameter.requires_grad and is_ordinary(parameter):
                 entry = Entry(parameter, name, self.steps, fingerprint(parameter))
-                entry.hook = parameter.register_hook(
-                    partial(self.run.call, self, self._note, entry)
+                entry.hook = GradientHook(
+                    parameter, partial(self.run.call, self, self._note, entry)
                 )
                 self.entries[parameter] = entry
         for replaced in earlier.values():

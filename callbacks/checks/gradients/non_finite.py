@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._guard.nests import named_tensors
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.gradients.reading import (
@@ -20,7 +21,7 @@ from lit_guide.callbacks.checks.gradients.reading import (
     stored_values,
 )
 from lit_guide.callbacks.checks.gradients.repairs import may_repair, scaler_will_skip
-from lit_guide.callbacks.checks.gradients.replay import Replay, tensors_in
+from lit_guide.callbacks.checks.gradients.replay import Replay
 
 _FIX_THE_FORMULA = "look for log(0), 0/0, an overflow, or a mean over no elements."
 
@@ -105,8 +106,8 @@ class NonFinite(Check):
                 self._report(origin, names, "has reached")
 
     def _find_origin(self, names: dict[Tensor, str], hit: list[str]) -> _Origin:
-        for name, tensor in tensors_in(self.run.batch, "batch"):
-            if not is_finite(tensor) and not _is_mask(tensor):
+        for name, tensor in named_tensors(self.run.batch, "batch").items():
+            if not (tensor.is_nested or is_finite(tensor) or _is_mask(tensor)):
                 fix = "repair or drop such samples, and look for a division by zero in transforms."
                 return _Origin(name, f"in the input batch: {name} isn't finite", fix)
         for parameter, name in names.items():

@@ -1,8 +1,6 @@
 """Runs a batch through the model again, to find the layer in which a non-finite value begins."""
 
 import copy
-import dataclasses
-from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,34 +11,17 @@ from torch.utils._pytree import tree_map
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.events import Observer
+from lit_guide.callbacks._guard.nests import named_tensors
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.side_pass import can_run_aside, side_pass
 from lit_guide.callbacks.checks.gradients.reading import is_finite
 
 _MOST_CALLS = 16
-_DEEPEST_NESTING = 6
-
-
-def tensors_in(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
-    """The tensors in a nested value, each with the expression that reaches it."""
-    parts: list[tuple[str, Any]] = []
-    if isinstance(value, Tensor):
-        if not value.is_nested:
-            yield name, value
-    elif isinstance(value, Mapping):
-        parts = [(f"[{key!r}]", part) for key, part in value.items()]
-    elif isinstance(value, list | tuple):
-        parts = [(f"[{index}]", part) for index, part in enumerate(value)]
-    elif dataclasses.is_dataclass(value):
-        parts = [(f".{f.name}", getattr(value, f.name, None)) for f in dataclasses.fields(value)]
-    if depth < _DEEPEST_NESTING:
-        for suffix, part in parts:
-            yield from tensors_in(part, name + suffix, depth + 1)
 
 
 @dataclass(frozen=True)
 class _Source:
-    """Where an argument came from: a name from `tensors_in`, and the form that it was given."""
+    """Where an argument came from: a name from `named_tensors`, and the form that it was given."""
 
     name: str
     shape: tuple[int, ...] | None = None
@@ -134,7 +115,7 @@ class Replay(Observer):
 
 
 def _sources(value: Any, name: str) -> dict[str, Any]:
-    return {name: value, **dict(tensors_in(value, name))}
+    return {name: value, **named_tensors(value, name)}
 
 
 def _has_same_values(argument: Any, value: Any) -> bool:
@@ -155,7 +136,7 @@ def _rebuilt(part: Any, known: dict[str, Any]) -> Any:
 
 
 def _all_finite(value: Any) -> bool:
-    return all(is_finite(tensor) for _, tensor in tensors_in(value))
+    return all(tensor.is_nested or is_finite(tensor) for tensor in named_tensors(value).values())
 
 
 def _copied(value: Any) -> Any:

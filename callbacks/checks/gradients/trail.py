@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_guide.callbacks._support.module_hooks import is_capturing
+from lit_guide.callbacks.checks.gradients.gradient_hook import GradientHook
 from lit_guide.callbacks.checks.gradients.reading import sample
 
 # Fewer values than this can be in proportion by chance, as in the bias of two classes.
@@ -29,7 +30,7 @@ class Trail:
         self.values: Tensor | None = values
         self.backward_passes = 0
         self._handles = (
-            parameter.register_hook(lambda _: safely(self._before_adding)),
+            GradientHook(parameter, lambda _: safely(self._before_adding)),
             parameter.register_post_accumulate_grad_hook(lambda _: safely(self._after_adding)),
         )
 

@@ -10,6 +10,7 @@ from typing_extensions import override
 from lit_guide.callbacks._guard.call_site import calling_line
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.layers import has_running_statistics
+from lit_guide.callbacks._guard.nests import is_dense
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.loss.calls import OutermostCalls
@@ -17,7 +18,6 @@ from lit_guide.callbacks.checks.loss.sample_axis import readings, stacks_samples
 from lit_guide.callbacks.checks.loss.sample_swap import Experiment
 from lit_guide.callbacks.checks.loss.scores import is_normalized
 from lit_guide.callbacks.checks.loss.step_statistics import StepStatistics
-from lit_guide.callbacks.checks.loss.tensors import is_dense
 
 # Models made of these alone need no side pass.
 _CANNOT_MIX = re.compile(

@@ -14,9 +14,9 @@ from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.events import Observer
+from lit_guide.callbacks._guard.nests import is_dense, map_tensors
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
-from lit_guide.callbacks.checks.loss.tensors import is_dense, map_tensors
 
 _MOST_CALLS = 32
 _MAY_MOVE_AXES = frozenset(

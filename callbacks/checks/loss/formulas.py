@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from lit_guide.callbacks._guard.call_site import calling_line
+from lit_guide.callbacks._guard.nests import is_dense
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.loss import scores as graph
 from lit_guide.callbacks.checks.loss.scores import LOG_PROBABILITIES, LOGITS, PROBABILITIES
-from lit_guide.callbacks.checks.loss.tensors import is_dense
 
 _LOGARITHMS = frozenset({"log", "log2", "log10"})
 _TAKE_LOGITS = frozenset({"log_softmax", "logsumexp", "log_sigmoid", "softmax", "sigmoid"})

@@ -10,11 +10,11 @@ from typing_extensions import override
 
 from lit_guide.callbacks._guard.call_site import calling_line
 from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._guard.nests import is_dense, named_tensors
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.side_pass import storage_of
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.loss.scores import loss_formula, names
-from lit_guide.callbacks.checks.loss.tensors import is_dense, named_tensors
 
 _LOSSES = names(
     "mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss gaussian_nll_loss kl_div"

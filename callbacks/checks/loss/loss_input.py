@@ -7,6 +7,7 @@ from typing_extensions import override
 
 from lit_guide.callbacks._guard.call_site import calling_line
 from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._guard.nests import is_dense
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.loss import scores as graph
@@ -14,7 +15,6 @@ from lit_guide.callbacks.checks.loss.calls import OutermostCalls
 from lit_guide.callbacks.checks.loss.formulas import FORMULA_STEPS, Suspect, suspect_in
 from lit_guide.callbacks.checks.loss.repeats import repeat
 from lit_guide.callbacks.checks.loss.scores import LOG_PROBABILITIES, LOGITS, PROBABILITIES
-from lit_guide.callbacks.checks.loss.tensors import is_dense
 
 # What each loss expects, and the dimension of its classes.
 _LOSSES = {

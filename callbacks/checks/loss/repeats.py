@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_guide.callbacks._guard.nests import map_tensors, named_tensors
 from lit_guide.callbacks._guard.side_pass import (
     can_run_aside,
     is_new_tensor,
@@ -16,7 +17,6 @@ from lit_guide.callbacks._guard.side_pass import (
     storage_of,
 )
 from lit_guide.callbacks.checks.loss.calls import Call
-from lit_guide.callbacks.checks.loss.tensors import map_tensors, named_tensors
 
 _PRODUCTS = ("mm", "bmm", "_cdist_forward", "_euclidean_dist")
 _HALF = (torch.float16, torch.bfloat16)

@@ -6,10 +6,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, default_collate
 
+from lit_guide.callbacks._guard.nests import is_dense, named_tensors
 from lit_guide.callbacks._guard.side_pass import storage_of
 from lit_guide.callbacks.checks.loss.calls import Call
 from lit_guide.callbacks.checks.loss.sample_swap import Experiment
-from lit_guide.callbacks.checks.loss.tensors import is_dense, named_tensors
 
 _TRANSFER_HOOKS = (
     "on_before_batch_transfer",

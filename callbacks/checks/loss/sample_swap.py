@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from lit_guide.callbacks._guard.nests import is_dense
 from lit_guide.callbacks._guard.side_pass import storage_of
 from lit_guide.callbacks.checks.loss.calls import Call
 from lit_guide.callbacks.checks.loss.repeats import Pass, repeat
-from lit_guide.callbacks.checks.loss.tensors import is_dense
 
 _SLICE = 5
 # How many numbers these draw depends on their input, so one sample shifts the others' noise.

@@ -79,12 +79,13 @@ class RetainedGraph(Check):
         self._ages = GraphAges()
         self._holders = GraphHolders(run, self._ages)
         self._histories: dict[str, _History] = {}
-        self._has_updated = True
+        self._has_updated = self._is_automatic = True
         self._steps_in_epoch = 0
 
     @override
     def on_train_start(self) -> None:
-        if not self.run.module.automatic_optimization:
+        self._is_automatic = self.run.module.automatic_optimization
+        if not self._is_automatic:
             self.listen_on_every_step("on_train_batch_start", "on_after_update")
 
     @override
@@ -99,7 +100,7 @@ class RetainedGraph(Check):
             for path, holding in self._holders.find().items():
                 self._follow(path, holding, ends_epoch)
         # Under manual optimization, the graphs of several batches may wait for one backward call.
-        if self._has_updated or self.run.module.automatic_optimization:
+        if self._has_updated or self._is_automatic:
             self._has_updated = False
             self._steps_in_epoch += 1
             self._ages.start_step()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_DEEPEST = 5
+_DEEPEST = 6
 
 
 def is_dense(value: Any) -> bool:
@@ -16,13 +16,17 @@ def is_dense(value: Any) -> bool:
 
 
 def named_tensors(value: Any, name: str = "", depth: int = 0) -> dict[str, Tensor]:
-    """Every tensor in a nest of sequences, mappings and dataclasses, by its path."""
+    """Every tensor in a nest of sequences, mappings and dataclasses, by its path from `name`."""
     if isinstance(value, Tensor):
         return {name: value}
     found: dict[str, Tensor] = {}
     if depth < _DEEPEST:
+        has_fields = hasattr(type(value), "_fields") or not isinstance(
+            value, Mapping | list | tuple
+        )
         for key, part in _parts(value).items():
-            found.update(named_tensors(part, f"{name}.{key}", depth + 1))
+            way = f"{name}.{key}" if has_fields else f"{name}[{key!r}]"
+            found.update(named_tensors(part, way, depth + 1))
     return found
 
 
