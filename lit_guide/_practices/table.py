@@ -22,6 +22,10 @@ def render(rows: list[Row]) -> str:
     for row in rows:
         # As Text, so that brackets in users' names aren't taken for markup.
         table.add_row(Text(row.name), Text(row.value), Text(row.source))
+    return plain_text(table)
+
+
+def plain_text(table: Table) -> str:
     # Wide enough never to wrap: a row stays one line, for a terminal to fold or for grep to find.
     buffer = io.StringIO()
     Console(file=buffer, width=1000, color_system=None, force_jupyter=False).print(table)
