@@ -1,15 +1,18 @@
 """MemoryReport's figures, and where they go."""
 
+import mmap
 import re
 
 import lightning.pytorch as pl
 import psutil
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
-from lit_guide.callbacks import MemoryReport, memory_report
+from lit_guide.callbacks import MemoryReport
+from lit_guide.callbacks._memory import usage
 from tests.callbacks.jobs import Plain, at, fit, loader
-from tests.helpers import needs_cuda, needs_mps, quiet_trainer
+from tests.helpers import blobs, needs_cuda, needs_mps, quiet_trainer
 
 MIB = 2**20
 
@@ -62,9 +65,59 @@ def test_evaluation_is_sampled_without_touching_its_scores(stage, capsys):
     assert not any("memory" in name for name in trainer.callback_metrics)
 
 
+def fresh_pages(mib):
+    """Unlike a tensor, these are never memory that an earlier test freed."""
+    pages = mmap.mmap(-1, mib * MIB, access=mmap.ACCESS_COPY)
+    pages[:: mmap.PAGESIZE] = b"x" * (mib * MIB // mmap.PAGESIZE)
+    return pages
+
+
+@pytest.mark.parametrize(("training", "validation"), [(128, 48), (48, 128)])
+def test_each_phase_has_its_own_peak_though_its_memory_is_gone_by_the_batchs_end(
+    training, validation, capsys
+):
+    class Spikes(Plain):
+        def forward(self, inputs):
+            with fresh_pages(training if self.training else validation):
+                return self.net(inputs)
+
+    fit(Spikes(), MemoryReport())
+    out = capsys.readouterr().out
+    after = float(re.search(r"process ([\d,]+) MiB", out)[1].replace(",", ""))
+    peaks = re.search(r"training ([\d.]+) (.)iB, validation ([\d.]+) (.)iB", out).groups()
+    mib = [float(peaks[i]) * {"M": 1, "G": 1024}[peaks[i + 1]] - after for i in (0, 2)]
+    assert mib == pytest.approx([training, validation], abs=20)
+
+
+def take_ballast(worker):
+    torch.utils.data.get_worker_info().dataset.ballast = fresh_pages(100)
+
+
+@pytest.mark.slow
+def test_workers_count_with_their_own_memory_but_not_with_what_they_share(capsys, monkeypatch):
+    monkeypatch.setattr(usage, "_FREE_SECONDS", 60)
+    logger, own = Records(), []
+    note = at("on_train_batch_end", lambda m: own.append(psutil.Process().memory_info().rss / MIB))
+    trainer = quiet_trainer(callbacks=[MemoryReport(), note], logger=logger, log_every_n_steps=4)
+    trainer.fit(Plain(), DataLoader(blobs(), 4, num_workers=2, worker_init_fn=take_ballast))
+    _, row = logger.memory()[0]
+    assert 200 < row["memory/workers_mib"] < 350
+    assert row["memory/process_mib"] == pytest.approx(own[3] + row["memory/workers_mib"], abs=8)
+    assert "Loader workers (2) are included" in capsys.readouterr().out
+
+
+def test_the_history_stays_short_and_keeps_both_ends():
+    record = usage.Usage(torch.device("cpu"))
+    record.enter("training")
+    for batches in range(5000):
+        record.sample(batches)
+    assert len(record.history) <= 1024
+    assert record.history[0].batches < 100 < record.history[-1].batches == 4999
+
+
 def test_without_a_logger_it_still_prints(capsys):
     fit(Plain(), MemoryReport())
-    assert re.fullmatch(r"Memory: process .* at the start, .* at most\)\n", capsys.readouterr().out)
+    assert re.match(r"Memory: process .* at the start, .* at most\)\n", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +125,7 @@ def test_without_a_logger_it_still_prints(capsys):
     [("cuda:1", {"allocated": 1, "reserved": 4, "peak": 2}), ("mps", {"allocated": 3})],
 )
 def test_a_mocked_device_adds_its_figures(name, expected, monkeypatch, capsys):
-    device, measure = torch.device(name), memory_report._measure
+    device, measure = torch.device(name), usage.device_sizes
     for function, mib in [
         ("memory_allocated", 1),
         ("max_memory_allocated", 2),
@@ -80,7 +133,7 @@ def test_a_mocked_device_adds_its_figures(name, expected, monkeypatch, capsys):
     ]:
         monkeypatch.setattr(torch.cuda, function, {device: mib * MIB}.get)
     monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 3 * MIB)
-    monkeypatch.setattr(memory_report, "_measure", lambda _: measure(device))
+    monkeypatch.setattr(usage, "device_sizes", lambda _: measure(device))
     row = fit(Plain(), MemoryReport(), logger=Records()).logger.memory()[-1][1]
     del row["memory/process_mib"]
     assert row == {f"memory/{key}_mib": mib for key, mib in expected.items()}

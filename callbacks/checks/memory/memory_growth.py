@@ -1,0 +1,239 @@
+"""The rule memory-growth."""
+
+from collections import defaultdict
+from itertools import chain, cycle
+from typing import Any
+
+import psutil
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from typing_extensions import override
+
+from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._memory.out_of_memory import is_out_of_memory
+from lit_guide.callbacks._memory.sizes import KIB, MIB, amount
+from lit_guide.callbacks._memory.usage import allocated_bytes
+from lit_guide.callbacks._support.output import shortlist
+from lit_guide.callbacks.checks.memory.census import Census, Holder, loaders_in
+from lit_guide.callbacks.checks.memory.trend import Growth, Point, Trend
+from lit_guide.callbacks.finding import Severity
+
+# Batches between counts. They differ, so that a list which is emptied at regular times can't seem
+# to grow. With the opening ones they put the first verdict at batch 96: in time for the first
+# hundred, and as late as can be, to let caches fill.
+_SHORTEST_GAP = 4
+_OPENING_GAPS, _GAPS = (_SHORTEST_GAP,) * 3, (7, 12, 8, 13, 9, 14, 10, 11)
+_EVIDENCE = sum(_GAPS)
+_FIRST_VERDICT = sum(_OPENING_GAPS) + _EVIDENCE
+_LONGEST_GAP_FACTOR = 100
+_BATCHES_BETWEEN_GLANCES = 8
+_FAST, _SLOW = MIB // 2, 4 * KIB
+_WORTH_A_LOOK, _WORTH_A_HINT, _WORTH_A_WARNING = 3 * MIB, 8 * MIB, 32 * MIB
+_WHY = "At this rate a long run will run out of memory."
+
+
+class MemoryGrowth(Check):
+    """Memory rises steadily, in an attribute, a callback, a metric, a global or the process.
+
+    Why it matters:
+        Something from every step is kept and never let go of. The run dies when memory is full,
+        which may be hours later and at a line that has nothing to do with it.
+
+    Failing:
+        class Model(Base):
+            def on_fit_start(self):
+                self.pictures = []
+
+            def training_step(self, batch):
+                self.pictures.append(torch.ones(512, 512))
+                return self.loss(batch)
+
+        fit(Model(), max_epochs=13)
+
+    Fixed:
+        from collections import deque
+
+        class Model(Base):
+            def on_fit_start(self):
+                self.pictures = deque(maxlen=16)
+
+            def training_step(self, batch):
+                self.pictures.append(torch.ones(512, 512))
+                return self.loss(batch)
+
+        fit(Model(), max_epochs=13)
+
+    Stays quiet on:
+        Warm-up, caches that level off, a deque with a `maxlen`, a dataset's cache of its samples,
+        and lists and metrics that have been seen to be emptied. It takes 84 steps of steady growth
+        and 32 MiB in all to draw a warning, at 0.5 MiB a step, or at 4 KiB a step if that goes on
+        from epoch to epoch. When the run ends, 40 steps are enough, and 12 draw a hint.
+
+    Known false alarms and misses:
+        It warns of a cache outside a dataset that gains 0.5 MiB a step and isn't full by step 96,
+        and of a list that grows as fast until a longer epoch ends. It searches the modules, the
+        callbacks, the data module, the datasets, their classes, hooks and globals. Growth
+        elsewhere is reported without a name, and growth in loader workers is missed.
+    """
+
+    rule = "memory-growth"
+    every_step = frozenset({"on_train_batch_start"})
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._census = Census(run)
+        self._process = psutil.Process()
+        self._holders: dict[str, Trend] = defaultdict(Trend)
+        self._totals: dict[str, Trend] = defaultdict(Trend)
+        self._gaps = chain(_OPENING_GAPS, cycle(_GAPS))
+        self._batches = self._last_count = self._rising_since = 0
+        self._next_count = self._next_glance = next(self._gaps)
+        self._rising: set[str] = set()
+        self._highest: dict[str, int] = {}
+
+    @override
+    def on_train_batch_start(self, batch: Any) -> None:
+        if self._batches >= self._next_glance:
+            self._glance()
+        self._batches += 1
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        # No new count: there may be no memory for one.
+        if is_out_of_memory(exception):
+            self._judge(12, _WORTH_A_WARNING, "warning")
+
+    @override
+    def on_end(self) -> None:
+        if self._last_count and self._batches >= self._last_count + _SHORTEST_GAP:
+            self._count()
+        self._judge(40, _WORTH_A_WARNING, "warning")
+        self._judge(12, _WORTH_A_HINT, "hint")
+
+    @override
+    def is_undecided(self) -> bool:
+        return self._batches <= _FIRST_VERDICT and any(
+            trend.latest_rate() >= _FAST for trend in self._holders.values()
+        )
+
+    def _glance(self) -> None:
+        """Counts ever more rarely, but often again when something starts to rise."""
+        risen = set()
+        for where, size in self._in_use().items():
+            highest = self._highest.get(where, size)
+            if size > highest + _WORTH_A_LOOK:
+                risen.add(where)
+            self._highest[where] = max(size, highest)
+        # In the opening steps, which are counted often anyway, the schedule must not shift.
+        is_news = risen - self._rising and self._batches > _FIRST_VERDICT
+        if is_news or self._batches >= self._next_count:
+            self._count()
+            self._judge(_EVIDENCE, _WORTH_A_WARNING, "warning")
+            trends = (self._holders | self._totals).items()
+            risen |= {name for name, trend in trends if trend.latest_rate() >= _FAST / 2}
+            if risen - self._rising:
+                self._rising_since = self._batches
+            self._rising = risen
+            factor = min(max((self._batches - self._rising_since) // 50, 1), _LONGEST_GAP_FACTOR)
+            self._next_count = self._batches + factor * next(self._gaps)
+        self._next_glance = min(self._next_count, self._batches + _BATCHES_BETWEEN_GLANCES)
+
+    def _in_use(self) -> dict[str, int]:
+        memory, device = self._process.memory_info(), self.run.trainer.strategy.root_device
+        # Pages of mapped files are resident too, but the system takes them back when it must.
+        sizes = {"the process": memory.rss - getattr(memory, "shared", 0)}
+        allocated = allocated_bytes(device)
+        return sizes if allocated is None else {**sizes, str(device): allocated}
+
+    def _count(self) -> None:
+        self._last_count, epoch = self._batches, self.run.trainer.current_epoch
+        holders = self._census.take()
+        for cause in dict.fromkeys([*self._holders, *holders]):
+            holder = holders.get(cause) or Holder(is_metric=False)
+            self._holders[cause].add(Point(self._batches, epoch, holder.size_bytes, holder))
+        for where, size in self._in_use().items():
+            self._totals[where].add(Point(self._batches, epoch, size, self._census.total_bytes))
+
+    def _judge(self, batches: int, least_bytes: int, severity: Severity) -> None:
+        for cause, trend in self._holders.items():
+            for growth in trend.growths(batches):
+                # The tail of a cache that fills ever more slowly can look steady for a while.
+                is_tail = growth.size_bytes < growth.earlier_bytes
+                is_new = (cause, "warning") not in self._reported
+                if is_new and not is_tail and _matters(growth, least_bytes, _WORTH_A_WARNING):
+                    self._name(cause, growth, severity)
+                    break
+        # Allocators make the totals noisy, so they take the full evidence.
+        for where, trend in self._totals.items():
+            for growth in trend.growths(_EVIDENCE):
+                is_explained = growth.last.detail - growth.first.detail > growth.size_bytes / 3
+                if is_explained or (where, "warning") in self._reported:
+                    break
+                if _matters(growth, 2 * _WORTH_A_WARNING, 8 * _WORTH_A_WARNING) and (
+                    severity == "hint" or growth.first.batches >= self._batches_to_fill_caches()
+                ):
+                    self._report_unnamed(where, growth, severity)
+
+    def _batches_to_fill_caches(self) -> float:
+        """A dataset that is read in this process may cache its samples where no search looks."""
+        most: float = 0
+        for loader in loaders_in(self.run.trainer.train_dataloader):
+            if not loader.num_workers and not _is_in_memory(loader.dataset):
+                try:
+                    most = max(most, len(loader))
+                except TypeError:
+                    most = max(most, 1000)
+        return most
+
+    def _name(self, cause: str, growth: Growth, severity: Severity) -> None:
+        before, now = growth.first.detail.places, growth.last.detail.places
+        gains = {place: size - before.get(place, 0) for place, size in now.items()}
+        grown = [path for path in growth.last.detail.attributes if gains[path] > 0]
+        if all(map(self.is_ignored, grown)):
+            return
+        # The innermost place that accounts for the growth, unless several layers share in it.
+        whole = [p for p, gain in gains.items() if gain >= 0.75 * growth.size_bytes]
+        places = [max(whole, key=len)] if whole else grown
+        fix = "keep numbers instead, empty it once it is used, or bound it: deque(maxlen=...)."
+        if growth.last.detail.is_metric:
+            fix = "reset the metric every epoch, or use one of fixed size, as with thresholds=100."
+        self.report(
+            places[0],
+            f"{shortlist(places)} {'grows' if len(places) == 1 else 'grow'} {self._rate(growth)}",
+            fix,
+            cause=cause,
+            modules=grown,
+            severity=severity,
+        )
+
+    def _report_unnamed(self, where: str, growth: Growth, severity: Severity) -> None:
+        self.report(
+            where,
+            f"The memory of {where} grows {self._rate(growth)} No attribute or global holds it.",
+            "look for retained graphs, open figures, unbounded caches and leaking extensions; "
+            "tracemalloc or memray shows where it is allocated.",
+            cause=where,
+            severity=severity,
+        )
+
+    def _rate(self, growth: Growth) -> str:
+        step = "step" if self.run.trainer.accumulate_grad_batches == 1 else "batch"
+        return (
+            f"by {amount(growth.bytes_per_batch)} a {step}, and has reached "
+            f"{amount(growth.last.size_bytes)} at step {self.run.step}.\n{_WHY}"
+        )
+
+
+def _matters(growth: Growth, least_if_fast: int, least_if_slow: int) -> bool:
+    if growth.bytes_per_batch >= _FAST:
+        return growth.size_bytes >= least_if_fast
+    is_large = growth.size_bytes >= least_if_slow
+    return is_large and growth.outlasts_epoch and growth.bytes_per_batch >= _SLOW
+
+
+def _is_in_memory(dataset: Any) -> bool:
+    if type(dataset) is Subset:
+        return _is_in_memory(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return all(map(_is_in_memory, dataset.datasets))
+    return type(dataset) in (TensorDataset, list)
