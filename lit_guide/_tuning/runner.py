@@ -48,7 +48,7 @@ def run_trial(
 ) -> None:
     """Trains until it is killed. If it fails, it sends the reason, or exits with 2 like `fit`."""
     _settle(folder, surroundings)
-    swap = BatchSwap(check and check.batch)
+    swap = BatchSwap(check.batch if check else None)
     recorder = FirstStepRecorder(check.nudge, check.is_random) if check else None
     callbacks: list[Callback] = [swap, Pacer(connection, swap, recorder)]
     callbacks += [recorder] if recorder else []

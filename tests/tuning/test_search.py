@@ -1,0 +1,155 @@
+"""What is adopted, given how fast each setting is."""
+
+import math
+import random
+
+import pytest
+from scipy import stats
+
+from lit_guide._tuning.facts import Facts
+from lit_guide._tuning.gains import Gain, paired_gain
+from lit_guide._tuning.techniques import Technique
+from tests.tuning.simulation import Machine
+
+WORKERS = [Technique("workers", f"{count} workers", {}) for count in (2, 4, 8, 16)]
+
+
+@pytest.mark.parametrize("rounds", [3, 5, 6, 14, 40])
+def test_the_range_is_scipys_interval_of_a_trimmed_mean(rounds):
+    draw = random.Random(rounds)
+    logs = [draw.gauss(0.3, 0.1) for _ in range(rounds)]
+    gain = paired_gain([math.exp(log) for log in logs], [1] * rounds)
+    low, high = stats.mstats.trimmed_mean_ci(logs, limits=(1 / 7 + 1e-9,) * 2)
+    assert math.log(gain.ratio) == pytest.approx((low + high) / 2)
+    assert math.log(gain.high / gain.low) == pytest.approx(high - low, rel=0.02)
+
+
+def test_gains_on_top_of_each_other_multiply():
+    both = Gain(2, 2 / math.exp(0.03), 2 * math.exp(0.03)).then(
+        Gain(1.5, 1.5 / math.exp(0.04), 1.5 * math.exp(0.04))
+    )
+    assert (both.ratio, both.high) == pytest.approx((3, 3 * math.exp(0.05)))
+
+
+def test_those_that_help_are_combined_and_the_rest_left_out():
+    machine = Machine({"a": 1.2, "b": 1.5, "same": 1.0, "worse": 0.8, "awful": 1 / 9})
+    assert machine.search("a", "b", "same", "worse", "awful") == ["b", "a"]
+    assert machine.gain.ratio == pytest.approx(1.8, rel=0.03)
+    assert machine.rows["same"].verdict == "within noise"
+    assert machine.rows["worse"].verdict == "slower"
+    assert machine.rows["awful"].verdict.startswith("cut short: it is 9.")
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.1, 0.4])
+def test_noise_and_drift_are_not_taken_for_a_gain(noise):
+    machines = [
+        Machine(lambda *_: 1, noise, drift=lambda now: 1.3 ** math.sin(now / 3), seed=seed)
+        for seed in range(40)
+    ]
+    assert sum(bool(machine.search("a", "b", "c", "d")) for machine in machines) <= 1
+
+
+def test_a_modest_gain_is_found_on_a_disturbed_machine():
+    draw = random.Random(0)
+    machines = [
+        Machine({"a": 1.2}, 0.05, stall=lambda *_: 1.8 if draw.random() < 0.08 else 1, seed=seed)
+        for seed in range(40)
+    ]
+    assert sum(machine.search("a") == ["a"] for machine in machines) >= 38
+
+
+def test_a_process_that_was_lucky_is_not_confirmed():
+    machine = Machine(lambda labels, number: 1.2 if labels and number == 1 else 1, noise=0.001)
+    assert (machine.search("a"), machine.gain) == ([], None)
+    assert machine.rows["a"].verdict == "not confirmed"
+
+
+def test_a_gain_no_larger_than_that_between_twins_is_noise():
+    def gains(labels, number):
+        return 1.06 if labels else 1.1 if number == 2 else 1
+
+    assert Machine(gains, noise=0.001).search("a") == []
+
+
+def test_rare_long_steps_count_against_a_gain():
+    machine = Machine({"a": 1.3}, stall=lambda labels, turn: 30 if labels and turn % 8 == 0 else 1)
+    assert machine.search("a") == []
+
+
+def test_two_that_clash_are_not_combined():
+    slower = Machine(
+        lambda labels, _: {"": 1, "a": 1.5, "b": 1.3, "ab": 0.9}["".join(sorted(labels))]
+    )
+    assert slower.search("a", "b") == ["a"]
+    crashing = Machine({"a": 1.5, "b": 1.3}, crashes=frozenset("ab"))
+    assert crashing.search("a", "b") == ["a"]
+    assert crashing.rows["a + b"].verdict == "cut short: it crashed"
+
+
+def test_workers_rise_while_they_help_and_uncover_other_gains():
+    def gains(labels, _):
+        workers = max((int(label.split()[0]) for label in labels - {"a"}), default=1)
+        return 1 / max(1 / workers, 0.2 if "a" in labels else 0.3, 0.25 * (workers < 4))
+
+    machine = Machine(gains)
+    assert machine.search(WORKERS, "a") == ["4 workers", "a"]
+    assert machine.rows["8 workers"].verdict == "no faster than 4 workers"
+    assert "16 workers" not in machine.rows
+
+
+@pytest.mark.parametrize("name", ["a", "compile"])
+def test_a_fast_setting_that_computes_something_else_is_rejected(name):
+    machine = Machine({name: 3}, miscomputes=name)
+    assert machine.search(name) == []
+    assert machine.rows[name].verdict.startswith("rejected: it changes the loss by 100%")
+
+
+@pytest.mark.parametrize(
+    ("facts", "devices", "pays"),
+    [
+        (Facts(steps=700), 1, True),
+        (Facts(steps=500), 1, False),
+        (Facts(steps=700), 2, False),
+        (Facts(steps=700, is_bound_by_steps=True), 2, True),
+        (Facts(steps=math.inf), 1, True),
+        (Facts(steps=math.inf, max_seconds=50), 1, False),
+        (Facts(steps=None, max_seconds=70), 1, True),
+        (Facts(steps=None), 1, False),
+    ],
+)
+def test_compile_is_adopted_only_if_it_pays_back(facts, devices, pays):
+    # 30 s of compiling, and 0.05 s saved per step.
+    machine = Machine({"compile": 2}, noise=0.001, facts=facts)
+    assert machine.search("compile", devices=devices) == ["compile"] * pays
+    assert machine.rows["compile"].payback_steps == pytest.approx(600, abs=5)
+
+
+def test_compile_must_pay_back_over_what_is_adopted_already():
+    machine = Machine({"a": 2, "compile": 2}, noise=0.001, facts=Facts(steps=700))
+    assert machine.search("compile", "a") == ["a"]
+    assert machine.rows["a + compile"].payback_steps == pytest.approx(1200, abs=10)
+
+
+def test_compiling_again_for_a_new_shape_adds_to_the_payback():
+    def stall(labels, turn):
+        return 601 if labels and turn == 4 else 1
+
+    machine = Machine({"compile": 2}, noise=0.001, stall=stall)
+    assert machine.search("compile") == ["compile"]
+    assert machine.rows["compile"].payback_steps == pytest.approx(1200, abs=10)
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_determinism_is_given_up_only_on_request(allowed):
+    machine = Machine({"risky": 2})
+    risky = [Technique("risky", "risky", {}, gives_up_determinism=True)]
+    assert machine.search(risky, allow_nondeterminism=allowed) == ["risky"] * allowed
+    assert ("--allow_nondeterminism" in machine.rows["risky"].verdict) != allowed
+
+
+@pytest.mark.parametrize("budget", [12, 20, 40])
+def test_the_budget_ends_the_trials_and_keeps_what_was_found(budget):
+    machine = Machine({"a": 2, "b": 1, "c": 1, "d": 1, "compile": 2})
+    assert machine.search("a", "b", "c", "d", "compile", budget=budget) == ["a"]
+    assert machine.now <= budget
+    assert machine.rows["a + compile"].verdict == "cut short: the time budget ran out"

@@ -1,0 +1,143 @@
+"""Real trials, on effects that don't depend on timing or that dwarf its noise."""
+
+import math
+import os
+import time
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+
+from lit_guide._command.job import parse_job
+from lit_guide._tuning.lab import Lab, Rejected
+from lit_guide._tuning.protocol import Check, OutOfTime, TrialFailed
+from lit_guide._tuning.techniques import FAMILIES, Technique, offers
+from lit_guide._tuning.trial import Trial
+from tests.command.jobs import job, named, write
+from tests.helpers import needs_cuda
+
+pytestmark = pytest.mark.slow
+
+BF16 = (Technique("precision", "bf16", {"trainer.precision": "bf16-mixed"}, "bfloat16"),)
+COMPILE = (Technique("compile", "compile", {"model.init_args.compile": "aot_eager"}),)
+
+
+def own(name, **arguments):
+    return named(f"tests.tuning.project.{name}", **arguments)
+
+
+def starter(**parts):
+    args = ["--config", write(job(**parts))]
+    return partial(Trial, args, parse_job(args))
+
+
+@contextmanager
+def opened(**parts):
+    with closing(Lab(starter(**parts), time.monotonic() + 200)) as lab:
+        lab.open()
+        yield lab
+
+
+def offered(lab, family):
+    return (dict(offers(parse_job(["--config", "job.yaml"]), lab.facts, FAMILIES))[family][0],)
+
+
+def faulty(fault):
+    return {"model": {"model": own("FaultyInBf16", fault=fault)}}
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("segfault", "crashed with SIGSEGV"),
+        ("kill", "killed, most likely for lack of memory"),
+        ("memory", "ran out of memory"),
+    ],
+)
+def test_a_trial_that_dies_tells_why(fault, reason):
+    with closing(starter(**faulty(fault))(BF16, None)) as trial:
+        with pytest.raises(TrialFailed, match=reason):
+            trial.answer(math.inf, time.monotonic() + 200)
+
+
+def test_a_trial_that_hangs_is_given_up_and_ended():
+    with closing(starter(**faulty("hang"))(BF16, None)) as trial:
+        while not os.path.exists("pid") or not Path("pid").read_text():
+            with pytest.raises(TrialFailed, match="far slower or hangs"):
+                trial.answer(0.1, math.inf)
+        with pytest.raises(OutOfTime):
+            trial.answer(math.inf, time.monotonic())
+    assert not psutil.pid_exists(int(Path("pid").read_text()))
+
+
+def test_a_far_slower_trial_is_cut_short():
+    with opened(**faulty("slow")) as lab:
+        measured = lab.compare(BF16, (), least=1.02, seconds=1000)
+    assert measured.is_far_slower
+    assert measured.step_seconds >= 0.3
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [("loss", "changes the loss"), ("gradients", "changes the gradients by 50%")],
+)
+def test_a_setting_that_computes_something_else_is_rejected(fault, reason):
+    with opened(**faulty(fault)) as lab, pytest.raises(Rejected, match=reason):
+        lab.compare(BF16, (), least=1.02, seconds=1)
+
+
+def test_a_fused_optimizer_that_steps_differently_is_rejected():
+    with opened(model={"optimizer": own("HastyWhenFused"), "accumulate": 2}) as lab:
+        with pytest.raises(Rejected, match="changes the optimizer's step by 100%"):
+            lab.check(offered(lab, "fused"))
+
+
+def test_dropout_and_noise_are_not_taken_for_a_change_but_a_miscompilation_is():
+    scaled = Technique("fault", "fault", {"model.init_args.model.init_args.compiled_scale": 1.2})
+    with opened(model={"model": own("DropsEverywhere")}, data={"train": own("Images")}) as lab:
+        lab.check(offered(lab, "channels_last") + offered(lab, "fused"))
+        lab.check(offered(lab, "precision"))
+        lab.check(COMPILE)
+        with pytest.raises(Rejected, match="changes the loss"):
+            lab.check((*COMPILE, scaled))
+
+
+def test_a_trial_outlasts_a_short_job_and_meets_its_short_batch_early():
+    parts = {
+        "model": {"scheduler": named("torch.optim.lr_scheduler.OneCycleLR", max_lr=0.1)},
+        "data": {"train": named("Blobs", size=83), "val_fraction": 0},
+        "trainer": {"max_epochs": 2, "max_steps": 15, "callbacks": [own("Sizes")]},
+    }
+    with closing(starter(**parts)((), Check())) as trial:
+        facts = trial.answer(200, math.inf).facts
+        steps = trial.answer(200, math.inf).steps
+        assert Path("sizes").read_text().split() == ["8", "3", "8", "8"]
+        while steps < 40:
+            trial.ask_for_turn(0.05)
+            steps += trial.answer(200, math.inf).steps
+    assert (facts.steps, facts.is_bound_by_steps) == (15, True)
+
+
+def test_workers_stand_still_between_turns_and_end_with_the_trial():
+    before = set(psutil.Process().children(recursive=True))
+    data = {"train": own("SlowBlobs"), "num_workers": 2, "val_fraction": 0}
+    with closing(starter(data=data)((), None)) as trial:
+        trial.answer(200, math.inf)
+        trial.answer(200, math.inf)
+        started = set(psutil.Process().children(recursive=True)) - before
+        workers = [p for p in started if p.parent().parent().ppid() == os.getpid()]
+        time.sleep(0.5)
+        assert [worker.status() for worker in workers] == [psutil.STATUS_STOPPED] * 2
+    _, alive = psutil.wait_procs(workers, timeout=0.5)
+    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
+
+
+@needs_cuda
+@pytest.mark.parametrize("family", ["precision", "tf32", "pin_memory", "cudnn_benchmark", "fused"])
+def test_each_technique_passes_its_check_and_is_timed_on_cuda(family):
+    parts = {"model": {"model": own("DropsEverywhere")}, "data": {"train": own("Images")}}
+    with opened(**parts, trainer={"accelerator": "cuda"}) as lab:
+        measured = lab.compare(offered(lab, family), (), least=1.02, seconds=1)
+    assert 0 < measured.memory_bytes < 2**30
