@@ -11,15 +11,18 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from lit_guide.callbacks._support import internals, lineage, monitor, run_folder
+from lit_guide.callbacks._support import internals, lineage, monitor, position, run_folder
 from lit_guide.callbacks._support.checkpoint_file import check_reads, stamp, stamped
-from lit_guide.callbacks._support.errors import InputError, check_choice, check_integer
+from lit_guide.callbacks._support.errors import InputError, SaveError, check_choice, check_integer
 from lit_guide.callbacks._support.namespaces import ModelCheckpoint
 from lit_guide.callbacks._support.output import say
+from lit_guide.callbacks._support.preemption import Preemption
 
 
 class Checkpoint(ModelCheckpoint):
     """Writes best.ckpt when the monitor improves, and last.ckpt after every epoch.
+
+    On SIGTERM it writes last.ckpt at the next optimizer step, and exits with 143.
 
     Args:
         dirpath: The folder to write to. A fresh run refuses one that holds checkpoints.
@@ -53,11 +56,14 @@ class Checkpoint(ModelCheckpoint):
         self._knows_mode = False
         self._home: lineage.Home | None = None
         self._fitted: tuple[int, int] | None = None
-        self._resumed_id: str | None = None
+        self._resumed: dict[str, Any] = {}
+        self._resumption: position.Resumption | None = None
+        self._preemption = Preemption()
         self._judged: torch.Tensor | None = None
         self._has_validated = False
         self._said_last_only = False
         self._step_of_last = 0
+        self._is_last_due = self._has_saved_stop = False
 
     @property
     @override
@@ -73,7 +79,8 @@ class Checkpoint(ModelCheckpoint):
             modules_monitor if isinstance(modules_monitor, str) else "val_loss"
         )
         self._knows_mode = self._has_validated = self._said_last_only = False
-        self._resumed_id = None
+        self._resumed, self._resumption = {}, None
+        self._preemption = Preemption()
         if stage == "fit":
             # Only the same Trainer, going on with the same module, is still the same run.
             earlier, self._fitted = self._fitted, (id(trainer), id(pl_module))
@@ -84,9 +91,9 @@ class Checkpoint(ModelCheckpoint):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._resumed_id = stamped(checkpoint).get("run", {}).get("id")
-        if trainer.state.fn == "fit" and _is_resuming(trainer):
-            self._home = None
+        if position.is_resuming(trainer):
+            self._home, self._resumed = None, stamped(checkpoint).get("run", {})
+            self._resumption = position.Resumption.prepare(trainer, checkpoint)
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -98,18 +105,34 @@ class Checkpoint(ModelCheckpoint):
             self._settle(trainer)
 
     @override
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not _is_dev_run(trainer):
+            self._preemption.listen(trainer)
+
+    @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._settle(trainer)
-        self._step_of_last = trainer.global_step
+        self._step_of_last, self._has_saved_stop = trainer.global_step, False
+        if (resumption := self._resumption) is not None:
+            self._resumption = None
+            resumption.enter(trainer)
+            # Only a score from the very last batch can still belong to these weights.
+            if resumption.position.batches is None or resumption.position.owed != "plateau":
+                self._judged = monitor.logged_score(trainer, self.monitor)
+        if not _is_dev_run(trainer):
+            self._preemption.listen(trainer)
+            position.BatchEnds(self._before_validation, self._between_batches).attach(trainer)
+
+    @override
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not at the last epoch's end, which would have kept its scores from the logger.
+        self._preemption.exit_if_agreed(trainer, self.last_model_path)
 
     @override
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        every = self.every_n_steps
-        due = every is not None and trainer.global_step // every > self._step_of_last // every
-        if due and not _is_epochs_last_batch(trainer):
-            self._save_last(trainer)
+        """Saves nothing yet: the module's own hook comes after this one."""
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -122,12 +145,11 @@ class Checkpoint(ModelCheckpoint):
                 self._require_score(trainer)
             return
         self._has_validated = True
-        if not _is_epochs_last_batch(trainer):
+        if not position.is_epochs_last_batch(trainer):
             if monitor.needs_validation(self.monitor):
                 self._require_score(trainer)
             self._save_if_best(trainer)
-            if not (pl_module.automatic_optimization and internals.is_accumulating(trainer)):
-                self._save_last(trainer)
+            self._is_last_due = True
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -145,22 +167,74 @@ class Checkpoint(ModelCheckpoint):
             self._save_last(trainer)
             raise
         self._save_last(trainer)
+        if not _is_dev_run(trainer) and self._preemption.is_requested(trainer):
+            self._preemption.requeue_if_agreed()
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._judged is not None and not self.best_model_path and not _is_dev_run(trainer):
             say(trainer, f"{self.monitor} was never finite, so there is no best.ckpt.")
+        position.BatchEnds.detach_all(trainer)
+        if not _is_dev_run(trainer):
+            self._preemption.is_requested(trainer)
+            self._preemption.exit_if_agreed(trainer, self.last_model_path)
+
+    @override
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        position.BatchEnds.detach_all(trainer)
 
     @override
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        position.save(trainer, checkpoint)
         if self._home is not None:
             best = None if self.best_model_score is None else float(self.best_model_score)
             record = {"id": self._home.run_id, "monitor": self.monitor, "best_score": best}
             record["mode"] = self.mode if self._knows_mode else self._home.best_mode
+            record["folder"] = self._home.folder
             datamodule = trainer.datamodule  # type: ignore[attr-defined]
             stamp(checkpoint, run=record, classes=lineage.run_classes(pl_module, datamodule))
+
+    @override
+    def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
+        """What `ckpt_path="last"` chooses from. A run killed early may have only a best.ckpt."""
+        found = super()._find_last_checkpoints(trainer)
+        if found or self.dirpath is None:
+            return found
+        return {os.path.join(self.dirpath, run_folder.BEST)}
+
+    def _before_validation(self, trainer: Trainer) -> None:
+        if internals.stops_early(trainer) and not position.is_epochs_last_batch(trainer):
+            # Stopping forces a validation that an unbroken run wouldn't have had.
+            self._save_stop(trainer)
+        elif _has_stepped(trainer) and internals.is_validation_due(trainer):
+            # Validation may take longer than the time that a preempted job has left.
+            self._save_if_preempted(trainer)
+
+    def _between_batches(self, trainer: Trainer) -> None:
+        if position.is_epochs_last_batch(trainer):
+            return
+        if position.is_stopping(trainer):
+            self._save_stop(trainer)
+        elif _has_stepped(trainer):
+            self._save_if_preempted(trainer)
+            every, step = self.every_n_steps, trainer.global_step
+            if self._is_last_due or (every and step // every > self._step_of_last // every):
+                self._save_last(trainer)
+
+    def _save_stop(self, trainer: Trainer) -> None:
+        """Saves in mid-epoch for good, since Lightning goes on to end the epoch as if whole."""
+        self._save_last(trainer)
+        self._has_saved_stop = True
+
+    def _save_if_preempted(self, trainer: Trainer) -> None:
+        if self._preemption.is_requested(trainer):
+            self._save_last(trainer)
+            self._preemption.requeue_if_agreed()
+            self._preemption.exit_if_agreed(trainer, self.last_model_path)
 
     def _settle(self, trainer: Trainer) -> None:
         """Picks the folder on rank 0, and tells every rank of it or of the refusal."""
@@ -182,12 +256,15 @@ class Checkpoint(ModelCheckpoint):
         self._record_best(outcome.best_score)
 
     def _find_home(self, trainer: Trainer) -> lineage.Home:
-        if self._resumed_id is None or not _is_resuming(trainer):
+        if "id" not in self._resumed:
             return lineage.fresh_home(trainer, uuid.uuid4().hex, self._given_dirpath)
         resumed = str(trainer.ckpt_path)
         origin = os.path.dirname(resumed if "://" in resumed else os.path.abspath(resumed))
+        if os.path.basename(resumed).startswith("hpc_ckpt_"):
+            # Lightning's SLURM requeueing saves into default_root_dir, away from the run's files.
+            origin = self._resumed.get("folder", origin)
         return lineage.resumed_home(
-            trainer, self._resumed_id, self.monitor, self._given_dirpath, origin
+            trainer, self._resumed["id"], self.monitor, self._given_dirpath, origin
         )
 
     def _writes_last_only(self, trainer: Trainer) -> bool:
@@ -228,7 +305,11 @@ class Checkpoint(ModelCheckpoint):
         best = self.best_model_score
         if best is None or (score < float(best) if self.mode == "min" else score > float(best)):
             self._record_best(score)
-            self._save(trainer, self.best_model_path)
+            try:
+                self._save(trainer, self.best_model_path)
+            except SaveError:
+                self._record_best(None if best is None else float(best))
+                raise
 
     def _record_best(self, score: float | None) -> None:
         if score is None:
@@ -240,13 +321,21 @@ class Checkpoint(ModelCheckpoint):
         self.kth_best_model_path = self.best_model_path
 
     def _save_last(self, trainer: Trainer) -> None:
-        if not _is_dev_run(trainer):
-            self._step_of_last = trainer.global_step
+        if not _is_dev_run(trainer) and not self._has_saved_stop:
+            self._step_of_last, self._is_last_due = trainer.global_step, False
             self.last_model_path = os.path.join(str(self.dirpath), run_folder.LAST)
             self._save(trainer, self.last_model_path)
 
     def _save(self, trainer: Trainer, path: str) -> None:
-        trainer.save_checkpoint(path, weights_only=False)
+        failure = None
+        try:
+            trainer.save_checkpoint(path, weights_only=False)
+        except SaveError as error:
+            # The other ranks wait at the save's barrier, and must fail for the same reason.
+            trainer.strategy.barrier()
+            failure = error
+        if failure := trainer.strategy.broadcast(failure):
+            raise failure
         if trainer.is_global_zero:
             for logger in trainer.loggers:
                 logger.after_save_checkpoint(proxy(self))
@@ -256,16 +345,7 @@ def _is_dev_run(trainer: Trainer) -> bool:
     return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
 
 
-def _is_resuming(trainer: Trainer) -> bool:
-    # Lightning's Tuner also restores a checkpoint, from a hidden file that it then deletes.
-    name = os.path.basename(str(trainer.ckpt_path or ""))
-    return bool(name) and not name.startswith((".lr_find_", ".scale_batch_size_"))
-
-
-def _is_epochs_last_batch(trainer: Trainer) -> bool:
-    """Saves that fall here wait for the epoch's end, which is the better point to resume from."""
-    return (
-        trainer.is_last_batch
-        or trainer.fit_loop.batch_idx + 1 == trainer.num_training_batches
-        or trainer.global_step == trainer.max_steps
-    )
+def _has_stepped(trainer: Trainer) -> bool:
+    """Whether no gradients are waiting for the optimizer."""
+    is_automatic = trainer.lightning_module.automatic_optimization
+    return not (is_automatic and internals.is_accumulating(trainer))

@@ -5,7 +5,7 @@ import os
 import random
 import secrets
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,8 @@ from lit_guide.callbacks._support.errors import InputError, check_integer
 
 __all__: list[str] = []
 
+# A flag each for torch, NumPy and `random`.
+ALL_GENERATORS = (True, True, True)
 _LARGEST_SEED = 2**32 - 1
 _drawn_here: set[int] = set()
 
@@ -71,39 +73,50 @@ def keyed_generator(*key: int | str) -> torch.Generator:
     return torch.Generator().manual_seed(derive(*key)[0])
 
 
-def reseed(*key: int | str, device: torch.device | None = None) -> None:
+def reseed(
+    *key: int | str, device: torch.device | None = None, only: Sequence[bool] = ALL_GENERATORS
+) -> None:
     """Seeds torch, NumPy and `random` from a key, quickly enough to do so for every sample."""
     # One each, because all three are Mersenne Twisters and would share their numbers.
     for_torch, for_numpy, for_python = derive(*key)
-    torch.default_generator.manual_seed(for_torch)
-    np.random.seed(for_numpy)
-    random.seed(for_python)
+    if only[0]:
+        torch.default_generator.manual_seed(for_torch)
+    if only[1]:
+        np.random.seed(for_numpy)
+    if only[2]:
+        random.seed(for_python)
     if device is not None and device.type != "cpu":
         backend = getattr(torch, device.type, None)
         getattr(backend, "manual_seed", torch.manual_seed)(for_torch)
 
 
-def generator_states() -> tuple[Any, Any, Any]:
-    return torch.get_rng_state(), np.random.get_state(), random.getstate()
+def generator_states(device: torch.device | None = None) -> tuple[Any, ...]:
+    """The states of torch, NumPy and `random`, and then of the device's generator if it has one."""
+    states = (torch.get_rng_state(), np.random.get_state(), random.getstate())
+    if device is None or device.type not in ("cuda", "mps"):
+        return states
+    return (*states, torch.get_device_module(device).get_rng_state(device))
 
 
-def set_generator_states(states: tuple[Any, Any, Any]) -> None:
+def set_generator_states(states: tuple[Any, ...], device: torch.device | None = None) -> None:
     torch.set_rng_state(states[0])
     np.random.set_state(states[1])
     random.setstate(states[2])
+    if device is not None and len(states) > 3:
+        torch.get_device_module(device).set_rng_state(states[3], device)
+
+
+def generators_used(before: tuple[Any, ...], after: tuple[Any, ...]) -> tuple[bool, ...]:
+    """Which of torch, NumPy and `random` were drawn from or seeded between two states."""
+    same_numpy = before[1][2:] == after[1][2:] and before[1][1].tobytes() == after[1][1].tobytes()
+    return not torch.equal(before[0], after[0]), not same_numpy, before[2] != after[2]
 
 
 @contextmanager
 def generators_restored(device: torch.device | None = None) -> Iterator[None]:
     """Puts the global generators back as they were."""
-    backend = None
-    if device is not None and device.type in ("cuda", "mps"):
-        backend = torch.get_device_module(device)
-    on_device = backend.get_rng_state(device) if backend else None
-    states = generator_states()
+    states = generator_states(device)
     try:
         yield
     finally:
-        set_generator_states(states)
-        if backend:
-            backend.set_rng_state(on_device, device)
+        set_generator_states(states, device)

@@ -15,15 +15,21 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from typing_extensions import override
 
 from lit_guide.callbacks._support.errors import InputError, MissingFileError
+from lit_guide.callbacks._support.writing import write_whole
 
 FORMAT_VERSION = 1
 _KEY = "lit_guide"
 _PACKAGES = ("lit-guide", "torch", "lightning", "torchmetrics", "numpy")
 
 
-@cache
 def versions() -> dict[str, str]:
     """The versions that a run's numbers depend on."""
+    # torch's own string also names the build, such as +cpu.
+    return {**_installed_versions(), "torch": str(torch.__version__)}
+
+
+@cache
+def _installed_versions() -> dict[str, str]:
     found = {"python": python_version()}
     for package in _PACKAGES:
         try:
@@ -36,7 +42,7 @@ def versions() -> dict[str, str]:
 def stamp(checkpoint: dict[str, Any], **entries: Any) -> None:
     """Adds plain data to our part of a checkpoint that is about to be saved."""
     ours = checkpoint.setdefault(_KEY, {})
-    ours.update(format_version=FORMAT_VERSION, versions=dict(versions()), **entries)
+    ours.update(format_version=FORMAT_VERSION, versions=versions(), **entries)
 
 
 def stamped(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -116,7 +122,16 @@ def _why_unreadable(path: Any, error: Exception) -> str:
 
 
 class CheckedIO(TorchCheckpointIO):
-    """Gives `ckpt_path=` the checks and messages of `read_checkpoint`."""
+    """Never leaves half a file, and gives `ckpt_path=` the checks of `read_checkpoint`."""
+
+    @override
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        if storage_options is not None:
+            super().save_checkpoint(checkpoint, path, storage_options)
+        else:
+            write_whole(str(path), lambda file: torch.save(checkpoint, file))
 
     @override
     def load_checkpoint(
@@ -128,7 +143,7 @@ class CheckedIO(TorchCheckpointIO):
 
 
 def check_reads(trainer: Trainer) -> None:
-    """Makes the Trainer read through `CheckedIO`, unless the user brought an IO plugin."""
+    """Makes the Trainer go through `CheckedIO`, unless the user brought an IO plugin."""
     # By name, because each of Lightning's namespaces has its own class.
     if type(trainer.strategy.checkpoint_io).__name__ == "TorchCheckpointIO":
         trainer.strategy.checkpoint_io = CheckedIO()

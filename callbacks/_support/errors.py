@@ -15,6 +15,10 @@ class MissingFileError(InputError, FileNotFoundError):
     """A path that the user named holds no file."""
 
 
+class SaveError(OSError):
+    """A file couldn't be written. The message is complete, so the command shows only it."""
+
+
 def suggestion(word: object, known: Iterable[str]) -> str:
     """Returns " Did you mean ...?" for the nearest known word, or nothing."""
     nearest = difflib.get_close_matches(str(word), list(known), n=1)

@@ -1,8 +1,9 @@
 """Every use of Lightning's private attributes. Each function has a test of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import Precision
 from torch.utils.data._utils import worker
@@ -138,3 +139,130 @@ def combined_loader(trainer: Any) -> tuple[list[Any], Any, str]:
 def pose_as_worker(**info: Any) -> None:
     """Sets what torch's `get_worker_info` returns in this process. With no arguments, None."""
     worker._worker_info = worker.WorkerInfo(**info) if info else None
+
+
+def stops_early(trainer: Trainer) -> bool:
+    """Whether `should_stop` is set, and `min_epochs` and `min_steps` let it take effect."""
+    return trainer.should_stop and trainer.fit_loop._can_stop_early
+
+
+def is_validation_due(trainer: Trainer) -> bool:
+    """Whether Lightning will validate after the training batch that has just ended."""
+    loop = trainer.fit_loop
+    return loop.epoch_loop._should_check_val_fx(loop._data_fetcher)  # type: ignore[arg-type]
+
+
+def has_finished_validating(trainer: Trainer) -> bool:
+    """Whether a fit's validation has reached `on_validation_end`, seen from any nested hook."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    is_past_batches = loop._has_run and trainer._logger_connector._first_loop_iter is None
+    return trainer.validating and is_past_batches and not loop._logged_outputs
+
+
+def restore_scores(trainer: Trainer, scores: Mapping[str, Any]) -> None:
+    """Puts scores into `callback_metrics`, without logging them."""
+    trainer._logger_connector._callback_metrics.update(scores)
+
+
+def end_restart(trainer: Trainer) -> None:
+    """Makes the loops forget that they were restored, and act as in an unbroken run."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    for loop in (trainer.fit_loop, epoch_loop, epoch_loop.val_loop):
+        loop.on_iteration_done()
+
+
+def before_resumed_batch(trainer: Trainer, callback: Callable[[], None]) -> None:
+    """Ends the restart and calls back once, when a resumed epoch is about to fetch its batch."""
+    loop = trainer.fit_loop.epoch_loop
+    trainer.fit_loop._resuming_from_checkpoint = False
+
+    def advance(fetcher: Any) -> None:
+        del vars(loop)["advance"]
+        end_restart(trainer)
+        callback()
+        if loop.done:
+            raise StopIteration
+        loop.advance(fetcher)
+
+    vars(loop)["advance"] = advance
+
+
+def close_batch(trainer: Trainer, validate: bool) -> None:
+    """Does what follows a training batch: validation if due, plateau schedulers, and counting."""
+    loop = trainer.fit_loop.epoch_loop
+    if validate:
+        loop.on_advance_end(trainer.fit_loop._data_fetcher)  # type: ignore[arg-type]
+    else:
+        loop.update_lr_schedulers("step", update_plateau_schedulers=True)
+        loop._batches_that_stepped += not loop._should_accumulate()
+
+
+def epoch_sums(trainer: Trainer) -> dict[str, Any]:
+    """The running totals behind `self.log(on_epoch=True)` in training, each a Metric, by key."""
+    results = trainer.fit_loop.epoch_loop._results.items()
+    return {key: r for key, r in results if r.is_tensor and r.meta.on_epoch and not r.has_reset}
+
+
+def add_to_epoch_sum(total: Any, earlier: Mapping[str, Any]) -> None:
+    """Merges the `metric_state` that one of `epoch_sums` had before a resume."""
+    is_extreme = total.meta.is_max_reduction or total.meta.is_min_reduction
+    for name, value in earlier.items():
+        now = getattr(total, name)
+        value = value.to(now.device)
+        setattr(total, name, total.meta.reduce_fx(now, value) if is_extreme else now + value)
+
+
+def logged_metric_objects(trainer: Trainer, training: bool) -> list[Metric]:
+    """The Metrics that training or validation has logged, and that Lightning resets at its end."""
+    loop = trainer.fit_loop.epoch_loop
+    results = loop._results if training else loop.val_loop._results
+    return [result.value for result in results.values() if not result.is_tensor]
+
+
+def training_epoch_scores(trainer: Trainer) -> dict[str, Any]:
+    """What the training steps have logged for the epoch, computed and synced as at its end."""
+    return trainer.fit_loop.epoch_loop._results.metrics(on_step=False)["callback"]
+
+
+def set_metric_state(metric: Metric, state: Mapping[str, Any], updates: int) -> None:
+    for name, value in state.items():
+        setattr(metric, name, value)
+    metric._update_count, metric._computed = updates, None
+
+
+def reductions_for_own_merge(metric: Metric) -> Mapping[str, Any]:
+    """Turns the metric's own syncing off, and returns how it merges each state over ranks."""
+    metric.sync_on_compute = metric._to_sync = False
+    return metric._reductions
+
+
+def take_sigterm(trainer: Trainer) -> bool:
+    """Whether Lightning's handler has seen SIGTERM. It then no longer acts on it."""
+    connector = trainer._signal_connector
+    seen, connector.received_sigterm = connector.received_sigterm, False
+    return seen
+
+
+def handler_before_fit(trainer: Trainer, number: int) -> Any:
+    """The signal's handler from before Lightning installed its own."""
+    return trainer._signal_connector._original_handlers.get(number)
+
+
+def ddp_arguments(strategy: Any) -> dict[str, Any]:
+    """The keywords with which a DDPStrategy is going to wrap the model."""
+    return strategy._ddp_kwargs
+
+
+def kept_predictions(trainer: Trainer) -> list[list[Any]]:
+    """Each loader's list of what `predict_step` returned, which `predict` goes on to return."""
+    return trainer.predict_loop._predictions
+
+
+def cluster_environment(trainer: Trainer) -> Any:
+    """What launched the job, which a single-device strategy doesn't know."""
+    return trainer._accelerator_connector.cluster_environment
+
+
+def signal_on_parents_death(number: int) -> None:
+    """Replaces the SIGINT that torch sends a spawned rank when its parent dies. Linux only."""
+    torch.multiprocessing._prctl_pr_set_pdeathsig(number)  # type: ignore[attr-defined]

@@ -3,6 +3,7 @@
 import os
 import shutil
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import fsspec
@@ -11,6 +12,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lit_guide.callbacks._support import run_folder
 from lit_guide.callbacks._support.checkpoint_file import read_checkpoint, stamped
 from lit_guide.callbacks._support.errors import InputError
+from lit_guide.callbacks._support.writing import write_whole
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,8 @@ def resumed_home(
     best = _record(origin, run_folder.BEST)
     if best is None or not _is_same_run(best, run_id, monitor):
         return Home(run_id, folder)
-    with (
-        fsspec.open(os.path.join(origin, run_folder.BEST), "rb") as source,
-        fsspec.open(os.path.join(folder, run_folder.BEST), "wb", auto_mkdir=True) as target,
-    ):
-        shutil.copyfileobj(source, target)
+    with fsspec.open(os.path.join(origin, run_folder.BEST), "rb") as source:
+        write_whole(os.path.join(folder, run_folder.BEST), partial(shutil.copyfileobj, source))
     return _home_with(best, run_id, folder)
 
 

@@ -12,7 +12,7 @@ from lightning_utilities.core import rank_zero
 
 from lit_guide._command import blame
 from lit_guide.callbacks import GuardError
-from lit_guide.callbacks._support.errors import InputError
+from lit_guide.callbacks._support.errors import InputError, SaveError
 
 _CHATTER = (
     "\N{ELECTRIC LIGHT BULB} Tip",
@@ -38,6 +38,8 @@ def short_errors() -> Iterator[None]:
         yield
     except InputError as error:
         fail(error, status=2)
+    except SaveError as error:
+        fail(error, status=1)
     except GuardError as error:
         fail(f"the guard stopped the run.\n{error}", status=1)
     except (ValueError, MisconfigurationException) as error:

@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-import fsspec
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
-from torch import distributed
 from typing_extensions import override
 
 from lit_guide._command.joining import join_in_order
 from lit_guide._command.record import RunRecord
+from lit_guide._practices.distribution import drop_filler_predictions
+from lit_guide.callbacks._support import ranks
 from lit_guide.callbacks._support.errors import InputError
 from lit_guide.callbacks._support.output import say
+from lit_guide.callbacks._support.writing import write_whole
 
 
 class PredictionFile(BasePredictionWriter):
@@ -53,24 +55,21 @@ class PredictionFile(BasePredictionWriter):
         predictions: Sequence[Any],
         batch_indices: Sequence[Any],
     ) -> None:
+        drop_filler_predictions(trainer)
         per_loader = predictions if len(batch_indices) > 1 else [predictions]
         results = [
-            _from_all_ranks(trainer, batches, indices)
+            _from_all_ranks(batches, indices)
             for batches, indices in zip(per_loader, batch_indices, strict=True)
         ]
         if not trainer.is_global_zero:
             return
         path = self._path or os.path.join(self._record.folder(trainer), "predictions.pt")
-        with fsspec.open(path, "wb") as file:
-            torch.save(results if len(results) > 1 else results[0], file)
+        write_whole(path, partial(torch.save, results if len(results) > 1 else results[0]))
         say(trainer, f"Saved {path}")
 
 
-def _from_all_ranks(trainer: Trainer, batches: Sequence[Any], indices: Sequence[Any]) -> Any:
-    shares: list[Any] = [(list(batches), list(indices))]
-    if trainer.world_size > 1:
-        mine, shares = shares[0], [None] * distributed.get_world_size()
-        distributed.all_gather_object(shares, mine)
+def _from_all_ranks(batches: Sequence[Any], indices: Sequence[Any]) -> Any:
+    shares = ranks.gather((list(batches), list(indices)))
     return join_in_order(
         [batch for share, _ in shares for batch in share],
         [batch for _, share in shares for batch in share],

@@ -38,6 +38,7 @@ class RunRecord(Callback):
         self._config = yaml.safe_load(config_text)
         self._commit = _git_commit()
         self._folder: str | None = None
+        self._has_trained = False
         self._result: dict[str, Any] = {}
 
     def folder(self, trainer: Trainer) -> str:
@@ -55,7 +56,12 @@ class RunRecord(Callback):
         if _keeps_records(trainer):
             self.folder(trainer)
 
-    on_train_start = on_test_start = on_predict_start = on_validation_start
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._has_trained = True
+        self.on_validation_start(trainer, pl_module)
+
+    on_test_start = on_predict_start = on_validation_start
 
     @override
     def on_save_checkpoint(
@@ -83,8 +89,8 @@ class RunRecord(Callback):
         path = os.path.join(self.folder(trainer), RESULT)
         logged = trainer.callback_metrics.items()
         scores = {name: _number(value) for name, value in logged if not name.endswith("_step")}
-        # Resuming a finished run scores nothing, and must not blank its result.
-        if stage == "fit" and not scores and run_folder.exists(path):
+        # Resuming a finished run trains nothing, and must not replace its result.
+        if stage == "fit" and not self._has_trained and run_folder.exists(path):
             return
         seed = self._config.get("seed_everything")
         if stage == "fit" and isinstance(pl_module, GuideModule):

@@ -1,19 +1,19 @@
 """Builds each kind of loader from a data module's settings."""
 
 from collections.abc import Sequence
-from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from lit_guide._loading import order, sources
-from lit_guide._loading.loader import KeyedLoader, unchanged
-from lit_guide._loading.samples import KeyedSamples
+from lit_guide._loading import order, samplers, sources
+from lit_guide._loading.loader import KeyedLoader, SampleLoader, StreamLoader, unchanged
+from lit_guide._loading.samples import KeyedSamples, collate
 from lit_guide._loading.streams import KeyedBatches, SizedKeyedBatches
 from lit_guide.callbacks._support.errors import InputError
 from lit_guide.callbacks._support.output import say
+from lit_guide.callbacks._support.preemption import outlive_sigterm
 
 if TYPE_CHECKING:
     from lit_guide.data import GuideDataModule
@@ -24,18 +24,20 @@ def training_loader(
 ) -> KeyedLoader:
     batch_size, trainer = int(data.batch_size), data.trainer
     if sources.is_stream(source):
-        loader = _stream_loader(data, source, "train", seed, batch_size)
-        loader.next_epoch = (lambda: trainer.current_epoch) if trainer else count().__next__
-        return loader
+        return _stream_loader(data, source, "train", seed, batch_size)
     weights = order.weights_of(weights, len(source), indices)
-    sampler = order.EpochOrder(len(indices), seed, weights, trainer)
-    if data.drop_last and len(sampler) < batch_size:
+    sampler = samplers.EpochOrder(len(indices), seed, weights, batch_size, data.drop_last, trainer)
+    if not len(sampler):
+        ranks = order.placement(trainer)[1]
         raise InputError(
-            f"drop_last=True leaves no batch: there are {len(sampler)} training samples and "
-            f"batch_size is {batch_size}. Lower batch_size, or turn drop_last off."
+            f"drop_last=True leaves no batch: there are {len(indices)} training samples and "
+            f"batch_size is {batch_size}{f' on each of {ranks} processes' * (ranks > 1)}. Lower "
+            "batch_size, or turn drop_last off."
         )
-    samples = KeyedSamples(source, indices, data.train_transform, seed)
-    return _loader(data, samples, batch_size, sampler=sampler, drop_last=data.drop_last)
+    samples = KeyedSamples(source, indices, data.train_transform, seed, not data.collate_fn)
+    return _loader(
+        data, samples, batch_size, SampleLoader, sampler=sampler, drop_last=data.drop_last
+    )
 
 
 def evaluation_loaders(
@@ -56,21 +58,26 @@ def _evaluation_loader(
     if sources.is_stream(source):
         return _stream_loader(data, source, split, seed, batch_size)
     indices = range(len(source)) if indices is None else indices
-    samples = KeyedSamples(source, indices, data.eval_transform, seed)
+    samples = KeyedSamples(source, indices, data.eval_transform, seed, not data.collate_fn)
     rank, ranks = order.placement(data.trainer)
-    # Lightning shares out prediction without repeats by itself, but pads the others.
-    if ranks > 1 and split != "predict":
-        if order.EvenBatches.can_share(len(samples), batch_size, ranks):
-            sampler = order.EvenBatches(len(samples), batch_size, rank, ranks)
-            collate = data.collate_fn or default_collate
-            return _loader(data, samples, None, sampler=sampler, collate_fn=collate)
-        if data.trainer is not None:
-            say(
-                data.trainer,
-                f"The {split} scores count some samples twice, because {len(samples)} can't be "
-                f"shared among {ranks} processes in equally many batches of {batch_size}.",
-            )
-    return _loader(data, samples, batch_size)
+    if ranks == 1:
+        return _loader(data, samples, batch_size)
+    if split == "predict":
+        turns = samplers.BatchTurns(len(samples), batch_size, rank, ranks)
+        return _loader(data, samples, batch_size, sampler=turns)
+    sampler = samplers.EvenBatches(len(samples), batch_size, rank, ranks)
+    if data.trainer is not None and sampler.any_rank_fills and not _has_guide_module(data):
+        say(
+            data.trainer,
+            f"The {split} scores count some samples twice, because {len(samples)} can't be shared "
+            f"among {ranks} processes in equally many batches of {batch_size}. A GuideModule "
+            "would leave the repeats out.",
+        )
+    return _loader(data, samples, None, sampler=sampler)
+
+
+def _has_guide_module(data: "GuideDataModule") -> bool:
+    return hasattr(getattr(data.trainer, "lightning_module", None), "_guide")
 
 
 def _stream_loader(
@@ -89,16 +96,21 @@ def _stream_loader(
         drop_last=training and data.drop_last,
         collate=data.collate_fn or default_collate,
     )
-    return _loader(data, batches, None, collate_fn=unchanged)
+    loader_kind = StreamLoader if training else KeyedLoader
+    return _loader(data, batches, None, loader_kind, collate_fn=unchanged)
 
 
 def _loader(
-    data: "GuideDataModule", dataset: Dataset, batch_size: int | None, **options: Any
+    data: "GuideDataModule",
+    dataset: Dataset,
+    batch_size: int | None,
+    kind: type[KeyedLoader] = KeyedLoader,
+    **options: Any,
 ) -> KeyedLoader:
     on_cuda = torch.cuda.is_available()
     if data.trainer is not None:
         on_cuda = data.trainer.strategy.root_device.type == "cuda"
-    return KeyedLoader(
+    loader = kind(
         dataset,
         batch_size=batch_size,
         num_workers=int(data.num_workers),
@@ -106,5 +118,8 @@ def _loader(
         pin_memory=on_cuda if data.pin_memory == "auto" else bool(data.pin_memory),
         # Its own, or starting the loader would draw from the one that dropout uses.
         generator=torch.Generator(),
-        **{"collate_fn": data.collate_fn, **options},
+        worker_init_fn=outlive_sigterm,
+        **{"collate_fn": data.collate_fn or collate, **options},
     )
+    loader._trainer = data.trainer
+    return loader

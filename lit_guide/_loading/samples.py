@@ -3,11 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.utils.data import Dataset
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
-from lit_guide.seeding import reseed
+from lit_guide.seeding import ALL_GENERATORS, generator_states, generators_used, reseed
 
 Transform = Callable[[Any], Any]
+Key = int | tuple[int, int]
 
 
 def transformed(sample: Any, transform: Transform | None) -> Any:
@@ -20,32 +23,138 @@ def transformed(sample: Any, transform: Transform | None) -> Any:
     return sample._make(items) if hasattr(sample, "_make") else items
 
 
+class Rows(Sequence):
+    """A batch of a TensorDataset's samples, which are stacked already."""
+
+    def __init__(self, columns: list[Tensor]) -> None:
+        self.columns = columns
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(column[index] for column in self.columns)
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    return samples.columns if isinstance(samples, Rows) else default_collate(samples)  # type: ignore[arg-type]
+
+
 class KeyedSamples(Dataset):
     """Some or all of a dataset. Reading and transforming a sample draws from the sample's seed.
+
+    Seeding costs more than reading many a sample, so after its first batch this seeds only the
+    generators that reading has used. A batch that turns out to use another is read again.
 
     Args:
         source: Anything with a length that takes an index.
         indices: The source's samples that belong here.
         transform: Applied to each sample.
         seed: The run's seed, or a fixed word where samples must be the same in every run.
+        is_stacked: Whether batches go through `collate`, rather than a function of the user's.
     """
 
     def __init__(
-        self, source: Any, indices: Sequence[int], transform: Transform | None, seed: int | str
+        self,
+        source: Any,
+        indices: Sequence[int],
+        transform: Transform | None,
+        seed: int | str,
+        is_stacked: bool,
     ) -> None:
         self.source = source
         self.indices = indices
         self.transform = transform
         self.seed = seed
+        self._is_stacked = is_stacked
+        self.is_plain_tensors = is_stacked and transform is None and _is_plain_tensors(source)
+        self._reads_batches = _reads_batches(source)
+        self._used: tuple[bool, ...] | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, key: int | tuple[int, int] | list[int]) -> Any:
+    def __getitem__(self, key: Key | list[Key]) -> Any:
         if isinstance(key, list):
-            return [self[position] for position in key]
+            return self.__getitems__(key)
+        epoch, (index,) = self._locate([key])
+        return self._read(epoch, index, ALL_GENERATORS)
+
+    def __getitems__(self, keys: list[Key]) -> Sequence[Any]:
+        epoch, indices = self._locate(keys)
+        if self.is_plain_tensors:
+            return _rows(self.source, indices)
+        samples = None if self._used is None else self._read_quickly(epoch, indices, self._used)
+        if samples is None:
+            samples = self._read_watching(epoch, indices)
+        if not self._is_stacked:
+            reseed(self.seed, "collate", epoch, indices[0])
+        return samples
+
+    def _locate(self, keys: list[Key]) -> tuple[int, list[int]]:
         # The epoch travels with the key, so persistent workers never hold a stale one.
-        epoch, position = key if isinstance(key, tuple) else (0, key)
-        index = int(self.indices[position])
-        reseed(self.seed, "sample", epoch, index)
+        pairs = [key if isinstance(key, tuple) else (0, key) for key in keys]
+        return pairs[0][0], [int(self.indices[position]) for _, position in pairs]
+
+    def _read(self, epoch: int, index: int, generators: Sequence[bool]) -> Any:
+        reseed(self.seed, "sample", epoch, index, only=generators)
         return transformed(self.source[index], self.transform)
+
+    def _read_watching(self, epoch: int, indices: list[int]) -> list[Any]:
+        samples, used = [], self._used or (False, False, False)
+        for index in indices:
+            reseed(self.seed, "sample", epoch, index)
+            before = generator_states()
+            samples.append(transformed(self.source[index], self.transform))
+            used = tuple(map(max, used, generators_used(before, generator_states())))
+        self._used = used
+        return samples
+
+    def _read_quickly(
+        self, epoch: int, indices: list[int], used: tuple[bool, ...]
+    ) -> list[Any] | None:
+        """Returns None if reading drew from a generator that wasn't seeded."""
+        before = generator_states()
+        if any(used):
+            samples = [self._read(epoch, index, used) for index in indices]
+        elif self._reads_batches:
+            read = self.source.__getitems__(indices)
+            # Some return a finished batch, for a collate_fn that passes it on.
+            self._reads_batches = isinstance(read, list) and len(read) == len(indices)
+            if not self._reads_batches:
+                return None
+            samples = [transformed(sample, self.transform) for sample in read]
+        else:
+            samples = [transformed(self.source[index], self.transform) for index in indices]
+        now = generators_used(before, generator_states())
+        return (
+            None
+            if any(new and not known for new, known in zip(now, used, strict=True))
+            else samples
+        )
+
+
+def _reads_batches(source: Any) -> bool:
+    """Whether it has a `__getitems__` that a subclass hasn't outdated with a new `__getitem__`."""
+    for kind in type(source).__mro__:
+        if "__getitems__" in vars(kind):
+            return kind is not Subset or _reads_batches(source.dataset)
+        if "__getitem__" in vars(kind):
+            return False
+    return False
+
+
+def _is_plain_tensors(source: Any) -> bool:
+    if type(source) is Subset:
+        return _is_plain_tensors(source.dataset)
+    return type(source) is TensorDataset and all(
+        type(tensor) is Tensor and tensor.layout is torch.strided for tensor in source.tensors
+    )
+
+
+def _rows(source: Any, indices: list[int]) -> Rows:
+    while isinstance(source, Subset):
+        source, indices = source.dataset, [int(source.indices[index]) for index in indices]
+    rows = torch.tensor(indices)
+    # Contiguous as stacking would make them, since the layout decides how kernels round.
+    return Rows([tensor[rows].contiguous() for tensor in source.tensors])

@@ -85,7 +85,7 @@ class Splits:
             if not self.datasets("val"):
                 note += "; no validation, since a stream can't be split"
             if order.placement(data.trainer)[1] > 1:
-                note += "; it must split itself among the processes"
+                note += "; it must split itself among the processes, in equally many batches"
         elif len(val):
             value += f", {len(val):,} val"
             note = f"val_fraction={data.val_fraction}, split_seed={data.split_seed}"

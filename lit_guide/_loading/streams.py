@@ -1,6 +1,8 @@
 """Iterable datasets, seeded by place and shared among workers without repeats."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
@@ -11,11 +13,43 @@ from torch.utils.data._utils import worker as torch_worker
 from lit_guide._loading.order import placement
 from lit_guide._loading.samples import Transform, transformed
 from lit_guide.callbacks._support.errors import InputError
-from lit_guide.seeding import generator_states, reseed, set_generator_states
+from lit_guide.callbacks._support.plain import NotPlainError, from_plain, to_plain
+from lit_guide.seeding import generator_states, generators_used, reseed, set_generator_states
+
+# The shard of a stream that every worker reads whole.
+WHOLE = -1
+
+
+@dataclass(frozen=True)
+class Mark:
+    """How far one reader had come when it made a batch.
+
+    Attributes:
+        shard: The worker's id if the stream splits itself, and otherwise `WHOLE`.
+        epoch: The epoch that it was reading.
+        batches: How many it had read in that epoch, this one included.
+        state: The stream's own `state_dict`, or None if it offers none.
+        batches_in_state: How many that state accounts for. The rest must be read again.
+    """
+
+    shard: int
+    epoch: int
+    batches: int
+    state: Any = None
+    batches_in_state: int = 0
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """Where a resumed epoch starts: each shard's latest mark, and whose turn it is."""
+
+    epoch: int
+    marks: dict[int, Mark]
+    next_worker: int
 
 
 class KeyedBatches(IterableDataset):
-    """A stream's collated batches.
+    """A stream's collated batches, each with its `Mark`.
 
     A stream that asks `get_worker_info()` for the worker's id is trusted to split itself. Any
     other would come out once per worker, so here the workers take turns at its batches, which
@@ -39,37 +73,94 @@ class KeyedBatches(IterableDataset):
         self.batch_size = batch_size
         self.drop_last = drop_last
         self.collate = collate
+        self.bookmark: Bookmark | None = None
         # In shared memory, where persistent workers see it change.
         self.epoch_and_rank = torch.zeros(2, dtype=torch.int64).share_memory_()
 
     def start_epoch(self, epoch: int) -> None:
         self.epoch_and_rank.copy_(torch.tensor([epoch, placement(None)[0]]))
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[tuple[Any, Mark] | None]:
         epoch, rank = self.epoch_and_rank.tolist()
-        if self.split == "train" and hasattr(self.source, "set_epoch"):
-            self.source.set_epoch(epoch)
+        mark = None
+        if self.bookmark is not None and self.bookmark.epoch == epoch:
+            own_id = getattr(get_worker_info(), "id", 0)
+            mark = self.bookmark.marks.get(own_id, self.bookmark.marks.get(WHOLE))
+            if own_id < self.bookmark.next_worker:
+                # torch asks worker 0 first, so those whose turn is over pass once.
+                yield None
+        if mark is not None and mark.epoch < epoch:
+            # Ends the earlier epoch as the first run did, for state that outlasts an epoch.
+            if mark.state is not None and mark.batches_in_state == mark.batches:
+                next(self._read(mark.epoch, mark), None)
+            mark = None
+        for batch, reached, worker in self._read(epoch, mark):
+            for offset, sample in enumerate(batch):
+                place = (reached.batches - 1) * self.batch_size + offset
+                reseed(self.seed, "sample", epoch, rank, worker.shard, place)
+                batch[offset] = transformed(sample, self.transform)
+            yield self.collate(batch), reached
+
+    def _read(
+        self, epoch: int, mark: Mark | None
+    ) -> Iterator[tuple[list[Any], Mark, "_WatchedWorker"]]:
+        """Yields this worker's batches of raw samples, from after the mark."""
         worker = _WatchedWorker((self.seed, "stream", epoch))
-        reseed(self.seed, "stream", epoch)
-        with worker:
-            samples = iter(self.source)
+        samples, keeper, start_state = self._open(epoch, mark, worker)
+        first, done = (0, 0) if mark is None else (mark.batches_in_state, mark.batches)
         states = generator_states()
-        for number in count():
+        draws_throughout = False
+        for number in count(first):
             # The stream draws from one unbroken sequence, so a seed that it sets itself holds.
             set_generator_states(states)
             with worker:
                 batch = list(islice(samples, self.batch_size))
-            states = generator_states()
+            earlier, states = states, generator_states()
             if not batch or (self.drop_last and len(batch) < self.batch_size):
                 if number == 0 and not worker.was_asked and not torch.distributed.is_initialized():
                     raise self._nothing_to_read(len(batch))
                 return
-            if worker.owns_batch(number):
-                for offset, sample in enumerate(batch):
-                    place = number * self.batch_size + offset
-                    reseed(self.seed, "sample", epoch, rank, worker.shard, place)
-                    batch[offset] = transformed(sample, self.transform)
-                yield self.collate(batch)
+            # A shuffle at the start is drawn again on resuming. Later draws aren't in the stream's
+            # state, so only reading from the start brings them back.
+            drew = keeper is not None and any(generators_used(earlier, states))
+            draws_throughout |= drew and number > first
+            if number < done or not worker.owns_batch(number):
+                continue
+            state = None if draws_throughout or (drew and not number) else _state_of(keeper)
+            held = (start_state, first) if state is None else (state, number + 1)
+            shard = worker.shard if worker.was_asked else WHOLE
+            if self._is_last_by_length(number):
+                # Lightning stops at the length, and the stream's code after its loop must run.
+                with worker:
+                    next(samples, None)
+            yield batch, Mark(shard, epoch, number + 1, *held), worker
+
+    def _open(
+        self, epoch: int, mark: Mark | None, worker: "_WatchedWorker"
+    ) -> tuple[Iterator[Any], Any, Any]:
+        """Returns the samples, whichever of stream and iterator offers state, and that state."""
+
+        def restored(keeper: Any) -> Any:
+            if mark is None or mark.state is None:
+                return _state_of(keeper)
+            keeper.load_state_dict(from_plain(mark.state))
+            return mark.state
+
+        is_training = self.split == "train"
+        if is_training and hasattr(self.source, "set_epoch"):
+            self.source.set_epoch(epoch)
+        reseed(self.seed, "stream", epoch)
+        with worker:
+            if is_training and _offers_state(self.source):
+                state = restored(self.source)
+                return iter(self.source), self.source, state
+            samples = iter(self.source)
+            if is_training and _offers_state(samples):
+                return samples, samples, restored(samples)
+        return samples, None, None
+
+    def _is_last_by_length(self, number: int) -> bool:
+        return isinstance(self, SizedKeyedBatches) and number + 1 == len(self)
 
     def _nothing_to_read(self, found: int) -> InputError:
         if found:
@@ -89,6 +180,16 @@ class SizedKeyedBatches(KeyedBatches):
     def __len__(self) -> int:
         size = len(self.source)
         return size // self.batch_size if self.drop_last else -(-size // self.batch_size)
+
+
+def _offers_state(stream: Any) -> bool:
+    return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+
+
+def _state_of(keeper: Any) -> Any:
+    with suppress(NotPlainError):
+        return None if keeper is None else to_plain(keeper.state_dict())
+    return None
 
 
 class _WatchedWorker:

@@ -38,6 +38,15 @@ class Accumulation:
     def reset(self) -> None:
         self._total = self._largest = self._unit = 0.0
 
+    @property
+    def window(self) -> tuple[float, float, float]:
+        """What a checkpoint needs, beside the gradients, to go on inside a window."""
+        return self._total, self._largest, self._unit
+
+    @window.setter
+    def window(self, window: tuple[float, float, float]) -> None:
+        self._total, self._largest, self._unit = window
+
     def weigh(self, trainer: Trainer, loss: Tensor) -> None:
         """Scales the backward pass that is about to run, and the gradients before it."""
         count, self.count = self.count or 0.0, None

@@ -3,20 +3,22 @@
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lit_guide._practices import readiness, table
+from lit_guide._practices import distribution, readiness, table
 from lit_guide._practices.accumulation import can_weight
 from lit_guide._practices.batches import batch_size
 from lit_guide._practices.clipping import unscale_for_fused
+from lit_guide._practices.continuity import Continuity
 from lit_guide._practices.global_flags import set_flags
 from lit_guide._practices.modes import wake_trainable_parts
 from lit_guide._practices.optimizing import optimizer_rows
 from lit_guide._practices.trainer_settings import TrainerSettings
-from lit_guide.callbacks._support import internals
+from lit_guide.callbacks._support import internals, position
 from lit_guide.callbacks._support.checkpoint_file import check_reads, stamped
 from lit_guide.callbacks._support.output import say
 
@@ -36,6 +38,8 @@ class Conductor(Callback):
         self._rows: list[table.Row] = []
         self._shown: list[table.Row] = []
         self._batch: Any = None
+        # Outlasts its fit, for a checkpoint that the user saves afterwards.
+        self._continuity: Continuity | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_module": None, "_cleanup": ExitStack(), "_batch": None}
@@ -57,6 +61,11 @@ class Conductor(Callback):
             state.seed.start_fit(trainer, self._cleanup)
         self._rows = self.settings.apply(trainer, module)
         self._rows += set_flags(state.options, state.named_trainer_arguments, self._cleanup)
+        if stage == "fit":
+            self._continuity = Continuity(trainer)
+            state.accumulate_at_start = trainer.accumulate_grad_batches
+            is_deterministic = torch.are_deterministic_algorithms_enabled()
+            self._rows += distribution.prepare_strategy(trainer, is_deterministic)
         self._rows += state.execution.rows()
         state.execution.convert_weights(module)
 
@@ -66,6 +75,7 @@ class Conductor(Callback):
     ) -> None:
         if self._module is not None and trainer.state.fn == "fit":
             self._module._guide.seed.resume(trainer, stamped(checkpoint).get("seed"))
+            self._fit.load(trainer, checkpoint)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
@@ -73,6 +83,7 @@ class Conductor(Callback):
             return
         state = module._guide
         readiness.check_optimizer_options(module)
+        self._fit.start_fit(trainer)
         # Again, for layers that the module's own setup or configure_model has built since.
         state.execution.convert_weights(module)
         self._rows = self.settings.spare_line_search(trainer, module, self._rows)
@@ -81,7 +92,7 @@ class Conductor(Callback):
             [
                 state.seed.row(is_fresh=not trainer.global_step and trainer.ckpt_path is None),
                 *readiness.data_rows(trainer),
-                *optimizer_rows(trainer, module),
+                *self._fit.optimizer_rows(optimizer_rows(trainer, module)),
                 *state.schedule.rows(trainer, module),
                 *self._rows,
                 *wake_trainable_parts(module),
@@ -93,12 +104,15 @@ class Conductor(Callback):
         if self._module is not None:
             self._module._guide.schedule.check(trainer, self._module)
             self.on_train_epoch_start(trainer, pl_module)
+            self._fit.start_training(trainer, self._module)
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
         if self._module is not None:
             self._module._guide.scores.discard("train")
             self._module._guide.accumulation.reset()
+            self._module._guide.seed.start_epoch(trainer)
+            self._fit.start_epoch()
 
     @override
     def on_train_batch_start(
@@ -107,6 +121,8 @@ class Conductor(Callback):
         if self._module is not None:
             self._module._guide.seed.start_batch(trainer, batch_idx)
             self._module._guide.has_run_backward = False
+            self._module._guide.is_filler = distribution.is_filler(trainer, batch_idx)
+            self._fit.start_batch(trainer)
             self._batch = batch
 
     @override
@@ -114,7 +130,9 @@ class Conductor(Callback):
         if self._module is not None and can_weight(trainer, self._module):
             self._module._guide.has_run_backward = True
             accumulation = self._module._guide.accumulation
-            if accumulation.count is None:
+            if self._module._guide.is_filler:
+                accumulation.count = 0
+            elif accumulation.count is None:
                 # The user's own training_step has taken the place of `step`.
                 accumulation.count = batch_size(self._batch) or 1
             accumulation.weigh(trainer, loss)
@@ -133,12 +151,25 @@ class Conductor(Callback):
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._batch = None
-        if self._module is not None and internals.is_logging_step(trainer):
-            self._module._guide.scores.log_latest_loss(self._module)
+        if self._module is not None:
+            self._module._guide.is_filler = False
+            self._fit.end_batch(trainer)
+            if internals.is_logging_step(trainer):
+                self._module._guide.scores.log_latest_loss(self._module)
 
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._start_evaluation(trainer, "val")
+
+    @override
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._module is not None:
+            is_filler = distribution.is_filler(trainer, batch_idx, dataloader_idx)
+            self._module._guide.is_filler = is_filler
+
+    on_test_batch_start = on_validation_batch_start
 
     @override
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
@@ -154,13 +185,16 @@ class Conductor(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         if self._module is not None:
             readiness.check_manual_steps(trainer, self._module)
-            self._module._guide.scores.log(self._module, "train")
-            self._module._guide.schedule.step_plateau(trainer, self._module, "epoch")
+            self._fit.end_epoch(trainer, self._module)
+            self._module._guide.scores.log(self._module, "train", self._fit.final_scores)
+            if not position.is_cut_short(trainer):
+                self._module._guide.schedule.step_plateau(trainer, self._module, "epoch")
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         if self._module is not None:
             readiness.check_training_data(trainer)
+            self._fit.end_fit(trainer)
 
     @override
     def on_test_start(self, trainer: Trainer, pl_module: Any) -> None:
@@ -176,12 +210,23 @@ class Conductor(Callback):
         self._start_evaluation(trainer, "predict")
 
     @override
+    def on_predict_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        distribution.drop_filler_predictions(trainer)
+
+    @override
+    def on_predict_end(self, trainer: Trainer, pl_module: Any) -> None:
+        # After the prediction writers, which expect each rank's own batches.
+        distribution.gather_predictions(trainer)
+
+    @override
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]
     ) -> None:
         # The module's own hook does the same, for `save_weights_only`, where this one isn't called.
         if hasattr(pl_module, "_guide"):
             pl_module._guide.save(checkpoint)
+            if self._continuity is not None:
+                self._continuity.save(trainer, pl_module, checkpoint)
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
@@ -190,6 +235,11 @@ class Conductor(Callback):
     @override
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         self._finish()
+
+    @property
+    def _fit(self) -> Continuity:
+        assert self._continuity is not None
+        return self._continuity
 
     def _start_evaluation(self, trainer: Trainer, stage: str) -> None:
         if self._module is None:
@@ -207,5 +257,6 @@ class Conductor(Callback):
     def _finish(self) -> None:
         if self._module is not None:
             self._module._guide.scores.reset()
+            self._module._guide.is_filler = False
         self._module = self._batch = None
         self._cleanup.close()

@@ -31,7 +31,9 @@ def install_callbacks(
     # Lightning is about to check these settings against the module.
     conductor.settings.take_back(trainer)
     wants_guard = module._guide.options.guard
-    unwanted = [conductor] if wants_guard else [conductor, conductor.added_guard]
+    # The guard of LIT_GUIDE=1 never raises, so it must not take the place of the module's.
+    stand_ins = [c for c in trainer.callbacks if isinstance(c, Guard) and c._gives_way]
+    unwanted = [conductor, *stand_ins] if wants_guard else [conductor, conductor.added_guard]
     callbacks = [c for c in trainer.callbacks if not any(c is other for other in unwanted)]
 
     def brought(*kinds: type) -> bool:

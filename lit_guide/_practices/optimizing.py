@@ -44,15 +44,18 @@ def optimizer_rows(trainer: Trainer, module: "GuideModule") -> list[Row]:
         source = "configure_optimizers"
     rows = []
     for optimizer in trainer.optimizers:
-        # A schedule has already moved `lr` to its starting point.
-        groups = optimizer.param_groups
-        rates = (g.get("max_lr", g.get("initial_lr", g.get("lr"))) for g in groups)
-        shown = "/".join(dict.fromkeys(f"{float(rate):g}" for rate in rates if rate is not None))
+        shown = starting_rates(optimizer)
         name = type(optimizer).__name__
         unused = module.lr is not None and f"{module.lr:g}" not in shown.split("/")
         note = f"; no group has the module's lr={module.lr:g}" if unused else ""
         rows.append(Row("optimizer", f"{name}, lr {shown}" if shown else name, source + note))
     return rows
+
+
+def starting_rates(optimizer: Optimizer) -> str:
+    # A schedule has already moved `lr` to its starting point.
+    rates = (g.get("max_lr", g.get("initial_lr", g.get("lr"))) for g in optimizer.param_groups)
+    return "/".join(dict.fromkeys(f"{float(rate):g}" for rate in rates if rate is not None))
 
 
 def _parameter_groups(module: "GuideModule") -> list[Any]:

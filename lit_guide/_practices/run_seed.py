@@ -64,6 +64,11 @@ class RunSeed:
             source = f"{self._chosen.source}; the checkpoint had {saved}"
             self._chosen = seeding.Seed(self.value, source)
 
+    def start_epoch(self, trainer: Trainer) -> None:
+        """Keys what hooks and a user's own shuffling loader draw before the first batch."""
+        key = (self.value, "epoch", trainer.current_epoch, trainer.global_rank)
+        seeding.reseed(*key, device=trainer.strategy.root_device)
+
     def start_batch(self, trainer: Trainer, batch_idx: int) -> None:
         """Makes dropout depend on the batch's place alone, and differ between ranks."""
         self._has_trained = True

@@ -16,7 +16,7 @@ from lit_guide._practices.clipping import loss_scaler
 from lit_guide._practices.options import Options
 from lit_guide._practices.table import Row
 from lit_guide._practices.warmup import Warmup
-from lit_guide.callbacks._support import monitor
+from lit_guide.callbacks._support import internals, monitor
 from lit_guide.callbacks._support.errors import InputError
 from lit_guide.callbacks._support.output import say
 
@@ -120,6 +120,14 @@ class Schedule:
                 self._judged = score
                 _follow_direction(scheduler, module, name)
                 self.step(trainer, scheduler, trainer.strategy.broadcast(float(score)))
+
+    def judged_name(self, trainer: Trainer) -> str | None:
+        """The name of the latest score, if a plateau scheduler has already stepped on it."""
+        scores = internals.latest_scores(trainer).items()
+        return next((name for name, score in scores if score is self._judged), None)
+
+    def mark_judged(self, trainer: Trainer, name: str | None) -> None:
+        self._judged = internals.latest_scores(trainer).get(name or "")
 
     def _scaler_skipped(self, trainer: Trainer) -> bool:
         # The scale falls exactly when the scaler has skipped the optimizer's step.

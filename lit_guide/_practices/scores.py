@@ -9,6 +9,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torchmetrics import Metric
 
+from lit_guide._practices import metric_states
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks._support.errors import InputError
 from lit_guide.callbacks._support.monitor import LOADER_SUFFIX, needs_validation
@@ -44,15 +45,26 @@ class Scores:
         if loader not in tallies:
             tallies[loader] = _Tally(module)
         tallies[loader].add(output)
-        if stage == "train":
+        if stage == "train" and output.count:
             self._latest_loss = output.loss.detach()
+
+    def training_totals(self) -> dict[str, Any] | None:
+        tally = self._tallies.get("train", {}).get(0)
+        return None if tally is None else tally.state()
+
+    def restore_training_totals(self, module: "GuideModule", totals: dict[str, Any]) -> None:
+        self._tallies["train"] = {0: _Tally(module)}
+        self._tallies["train"][0].restore(totals)
 
     def log_latest_loss(self, module: "GuideModule") -> None:
         if self._latest_loss is not None:
             # On the CPU, because the progress bar reads it again after every batch.
             module.log("train_loss_step", self._latest_loss.cpu(), prog_bar=True)
 
-    def log(self, module: "GuideModule", stage: str) -> None:
+    def log(
+        self, module: "GuideModule", stage: str, others: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """Logs the stage's scores, and `others` beside them or in their place."""
         trainer = module.trainer
         tallies = self._tallies.pop(stage, {})
         if not trainer.sanity_checking:
@@ -71,7 +83,7 @@ class Scores:
             }
             # Every rank has the same values. "max" keeps them exact, where a mean would round.
             module.log_dict(
-                scores,
+                {**scores, **(others or {})},
                 logger=False if several else None,
                 add_dataloader_idx=False,
                 sync_dist=True,
@@ -124,6 +136,15 @@ class _Tally:
             for metric in self._metrics.values():
                 metric.update(*arguments)
 
+    def state(self) -> dict[str, Any]:
+        metrics = {name: metric_states.of(metric) for name, metric in self._metrics.items()}
+        return {"loss_sum": float(self._loss_sum), "count": self._count, "metrics": metrics}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._loss_sum, self._count = self._loss_sum.new_tensor(state["loss_sum"]), state["count"]
+        for name, metric in self._metrics.items():
+            metric_states.restore(metric, state["metrics"].get(name, {}))
+
     def compute(self, module: "GuideModule") -> Iterator[tuple[str, Tensor]]:
         totals = torch.stack([self._loss_sum, self._loss_sum.new_tensor(self._count)])
         loss_sum, count = module.trainer.strategy.reduce(totals, reduce_op="sum")
@@ -134,6 +155,8 @@ class _Tally:
             ),
         )
         for name, metric in self._metrics.items() if count else ():
+            if module.trainer.world_size > 1:
+                metric_states.merge_ranks(metric, self._device)
             yield from _scalars(name, metric.compute())
 
 

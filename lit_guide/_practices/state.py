@@ -1,5 +1,6 @@
 """What a GuideModule keeps beside its weights, under one attribute that no subclass uses."""
 
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from lit_guide._practices import batches, rebuilding
@@ -33,6 +34,8 @@ class ModuleState:
         self.automatic_precision: str | None = None
         self.built_optimizer = False
         self.has_run_backward = False
+        self.is_filler = False
+        self.accumulate_at_start = 1
         # The Trainer arguments that a config named. They win even where they equal the default.
         self.named_trainer_arguments: frozenset[str] = frozenset()
 
@@ -42,6 +45,8 @@ class ModuleState:
         """Calls the user's `step`, checks what it returned and adds that to the epoch's scores."""
         returned = self.execution.run(type(module).step, module, batch)
         output = batches.complete_output(returned, batch, module, stage)
+        if self.is_filler:
+            output = dataclasses.replace(output, count=0)
         # LBFGS runs a batch again for each trial step, whose losses aren't the epoch's.
         if stage != "train" or not self.has_run_backward:
             self.scores.add(module, stage, loader, output)

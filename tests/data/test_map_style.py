@@ -10,7 +10,7 @@ from lightning.pytorch import seed_everything
 from torch.utils.data import Dataset, get_worker_info
 
 from lit_guide import GuideDataModule
-from lit_guide._loading.order import EvenBatches
+from lit_guide._loading.samplers import EvenBatches
 from tests.data.recording import epochs_of, indices, rows
 from tests.helpers import needs_cuda, quiet_trainer
 
@@ -191,14 +191,12 @@ def test_batches_are_pinned_with_cuda():
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 @pytest.mark.parametrize("batch_size", [1, 2, 5])
 def test_ranks_evaluate_each_sample_once_in_equally_many_batches(ranks, batch_size):
-    sizes = [size for size in range(1, 40) if EvenBatches.can_share(size, batch_size, ranks)]
-    for size in sizes:
-        shares = [list(EvenBatches(size, batch_size, rank, ranks)) for rank in range(ranks)]
-        batches = [batch for share in shares for batch in share]
+    for size in range(1, 40):
+        shares = [EvenBatches(size, batch_size, rank, ranks) for rank in range(ranks)]
+        batches = [b for share in shares for n, b in enumerate(share) if n != share.filler]
         assert sorted(index for batch in batches for index in batch) == list(range(size))
-        assert len({len(share) for share in shares}) == 1
+        assert len({len(list(share)) for share in shares}) == 1
         assert all(0 < len(batch) <= batch_size for batch in batches)
-    assert sizes
 
 
 def test_generated_validation_and_test_data_differ():

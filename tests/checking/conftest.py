@@ -1,0 +1,11 @@
+from types import SimpleNamespace
+
+import pytest
+
+
+@pytest.fixture
+def stopped_clock(monkeypatch):
+    """So that the length of a check doesn't depend on how busy the machine is."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("lit_guide._checking.shortener.time", clock)
+    return clock
