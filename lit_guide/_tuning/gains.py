@@ -26,14 +26,14 @@ class Gain:
 def paired_gain(before: Sequence[float], after: Sequence[float]) -> Gain:
     """From the times of two or more rounds. A drift that slows both of a pair cancels out.
 
-    It is a trimmed mean with Tukey and McLaughlin's interval, so that the few rounds which
+    It is a trimmed mean with Yuen's interval, so that the few rounds which
     another program disturbed neither make a gain nor hide one.
     """
     logs = sorted(math.log(old / new) for old, new in zip(before, after, strict=True))
     cut = len(logs) // 7
     kept = logs[cut : len(logs) - cut]
     spread = statistics.stdev([kept[0]] * cut + kept + [kept[-1]] * cut)
-    error = spread * math.sqrt(len(logs)) / len(kept)
+    error = spread * math.sqrt((len(logs) - 1) / (len(kept) * (len(kept) - 1)))
     return _around(math.exp(statistics.fmean(kept)), _student_t(len(kept) - 1) * error)
 
 

@@ -18,9 +18,10 @@ if TYPE_CHECKING:
     from lit_guide._tuning.trial import Trial
 
 _TURN_SECONDS = 0.1
-_FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 3, 8, 100
+_FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 3, 8, 150
 # A clear gain is measured on until its range is this narrow, so that gains can be ranked.
 _NARROW = 1.12
+_PROMISING = 1.15
 _FAR_SLOWER = 2.0
 _FORMATS = {"bf16": "bfloat16", "16": "float16"}
 
@@ -164,7 +165,9 @@ class Lab:
         reference.is_fresh = False
         theirs: list[Turn] = []
         ours: list[Turn] = []
-        end = self.clock() + span
+        start = self.clock()
+        # On a busy machine, a gain that may be large is worth more of what time is left.
+        longer = max(span, min(5 * span, (self.deadline - start) / 4))
         for rounds in range(1, _MOST_ROUNDS + 1):
             try:
                 # Each goes first in every other round, so that a steady drift favours neither.
@@ -183,7 +186,9 @@ class Lab:
             if _is_far_slower(before, after):
                 break
             is_clear = gain.high < least or (gain.low > least and gain.high < _NARROW * gain.low)
-            if (is_clear and rounds >= _USUAL_ROUNDS) or (self.clock() > end and rounds >= 5):
+            is_promising = runner.setting and gain.low <= least and gain.high > _PROMISING
+            is_late = self.clock() - start > (longer if is_promising else span)
+            if (is_clear and rounds >= _USUAL_ROUNDS) or (is_late and rounds >= 5):
                 break
         return _measurement(theirs, ours, runner, reference)
 

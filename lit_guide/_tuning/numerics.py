@@ -12,7 +12,9 @@ ROUNDING = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 # For the loss and for the gradients. Those get more room, because a rounding that flips a ReLU or
 # a maximum changes its gradient entirely.
 _ALLOWED = {"float32": (1e-4, 0.01), "float16": (5e-3, 0.06), "bfloat16": (0.02, 0.15)}
-_MOST_ALLOWED = (0.05, 0.5)
+# However much a network amplifies rounding. In a new ResNet-50, bfloat16 turns the gradients in
+# another direction altogether, yet leaves the loss and their size alone.
+_MOST_ALLOWED = {"loss": 0.05, "gradients": math.inf, "gradients' norm": 0.3}
 _ALLOWED_IN_UPDATE = 0.01
 
 
@@ -50,12 +52,13 @@ def disagreement(
     """
     if not trial.is_finite:
         return "the loss or the gradients are no longer finite"
-    allowed = list(_ALLOWED[number_format])
+    for_loss, for_gradients = _ALLOWED[number_format]
+    allowed = [for_loss, for_gradients, for_gradients]
     if nudged is not None and nudged.is_finite:
-        rooms = zip(allowed, _changes(job, nudged), _MOST_ALLOWED, strict=True)
+        rooms = zip(allowed, _changes(job, nudged), _MOST_ALLOWED.values(), strict=True)
         allowed = [min(max(usual, 3 * amplified), most) for usual, amplified, most in rooms]
     changes = _changes(job, trial)
-    for name, change, room in zip(("loss", "gradients"), changes, allowed, strict=True):
+    for name, change, room in zip(_MOST_ALLOWED, changes, allowed, strict=True):
         if change > room:
             note = "; the step also draws random numbers" if job.is_random else ""
             return (
@@ -73,11 +76,12 @@ def disagreement(
     return None
 
 
-def _changes(job: FirstStep, other: FirstStep) -> tuple[float, float]:
+def _changes(job: FirstStep, other: FirstStep) -> tuple[float, float, float]:
     size = _norm(job.gradients)
     # A loss whose terms cancel is near zero, where a share of it means nothing.
     loss = abs(other.loss - job.loss) / (max(abs(job.loss), 0.01 * size) or 1)
-    return loss, _distance(job.gradients, other.gradients) / (size or 1)
+    moved, grown = _distance(job.gradients, other.gradients), abs(_norm(other.gradients) - size)
+    return loss, moved / (size or 1), grown / (size or 1)
 
 
 def _lost_gradient(job: FirstStep, trial: FirstStep) -> str | None:

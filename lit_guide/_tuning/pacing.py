@@ -23,6 +23,10 @@ from lit_guide.callbacks._support.internals import is_accumulating
 _WARM_UP_STEPS = 3
 
 
+def _hold_rate(*_: Any, **__: Any) -> None:
+    """Takes the place of a scheduler's `step`. A lambda would keep its state from being saved."""
+
+
 class Pacer(Callback):
     """Times whole steps, with their loading and their epoch ends, but not validation."""
 
@@ -34,10 +38,6 @@ class Pacer(Callback):
         self._validation_seconds = 0.0
         self._samples_memory = True
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Pacer":
-        # Weight averaging copies the module, and with it may come the Trainer's callbacks.
-        return self
-
     @override
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
         self._device = trainer.strategy.root_device
@@ -45,7 +45,7 @@ class Pacer(Callback):
         trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, Timer)]
         # A trial may outlast the job, and OneCycleLR raises when it is stepped past its end.
         for config in trainer.lr_scheduler_configs:
-            config.scheduler.step = lambda *_, **__: None
+            config.scheduler.step = _hold_rate
 
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: Any, loss: Tensor) -> None:

@@ -116,7 +116,8 @@ class Search:
         if not self.chosen:
             return
         self._lab.close()
-        row = self._measure(self.chosen, (), f"{label(self.chosen)}, again", share=3, least=1.0)
+        name = f"{label(self.chosen)}, again"
+        row = self._measure(self.chosen, (), name, share=3, least=self._least**0.5)
         if row.helps:
             self.gain, row.verdict, row.is_adopted = _gain(row), "confirmed", True
         elif not self._ran_out_of_time:

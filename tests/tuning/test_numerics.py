@@ -39,9 +39,11 @@ def test_the_room_depends_on_the_number_format(trial, number_format, problem):
 
 
 def test_a_network_that_amplifies_rounding_gets_more_room_up_to_a_limit():
-    assert disagreement(step(), step(scale=1.3), "bfloat16", nudged=step(scale=1.2)) is None
+    assert disagreement(step(), step(scale=1.25), "bfloat16", nudged=step(scale=1.2)) is None
+    assert disagreement(step(), step(scale=-1), "bfloat16", nudged=step(scale=-1)) is None
+    assert "loss" in disagreement(step(), step(2.2), "bfloat16", nudged=step(3.0))
     assert disagreement(step(), step(scale=1.3), "bfloat16", nudged=step(scale=1.01))
-    assert disagreement(step(), step(scale=1.8), "bfloat16", nudged=step(scale=3))
+    assert "norm" in disagreement(step(), step(scale=1.8), "bfloat16", nudged=step(scale=3))
 
 
 def test_an_update_smaller_than_the_weights_rounding_is_not_compared():

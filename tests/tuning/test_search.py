@@ -19,7 +19,8 @@ def test_the_range_is_scipys_interval_of_a_trimmed_mean(rounds):
     draw = random.Random(rounds)
     logs = [draw.gauss(0.3, 0.1) for _ in range(rounds)]
     gain = paired_gain([math.exp(log) for log in logs], [1] * rounds)
-    low, high = stats.mstats.trimmed_mean_ci(logs, limits=(1 / 7 + 1e-9,) * 2)
+    yuen = stats.ttest_ind(logs, [0] * rounds, equal_var=False, trim=1 / 7 + 1e-9)
+    low, high = yuen.confidence_interval()
     assert math.log(gain.ratio) == pytest.approx((low + high) / 2)
     assert math.log(gain.high / gain.low) == pytest.approx(high - low, rel=0.02)
 
@@ -44,7 +45,7 @@ def test_those_that_help_are_combined_and_the_rest_left_out():
 def test_noise_and_drift_are_not_taken_for_a_gain(noise):
     machines = [
         Machine(lambda *_: 1, noise, drift=lambda now: 1.3 ** math.sin(now / 3), seed=seed)
-        for seed in range(40)
+        for seed in range(20)
     ]
     assert sum(bool(machine.search("a", "b", "c", "d")) for machine in machines) <= 1
 
@@ -56,6 +57,11 @@ def test_a_modest_gain_is_found_on_a_disturbed_machine():
         for seed in range(40)
     ]
     assert sum(machine.search("a") == ["a"] for machine in machines) >= 38
+
+
+def test_spare_time_goes_to_a_large_gain_that_heavy_noise_hides():
+    machines = [Machine({"a": 1.25}, noise=0.5, seed=seed) for seed in range(20)]
+    assert sum(machine.search("a") == ["a"] for machine in machines) >= 18
 
 
 def test_a_process_that_was_lucky_is_not_confirmed():

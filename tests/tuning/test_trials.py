@@ -57,9 +57,9 @@ def faulty(fault):
     ],
 )
 def test_a_trial_that_dies_tells_why(fault, reason):
-    with closing(starter(**faulty(fault))(BF16, None)) as trial:
-        with pytest.raises(TrialFailed, match=reason):
-            trial.answer(math.inf, time.monotonic() + 200)
+    trial = starter(**faulty(fault))(BF16, None)
+    with closing(trial), pytest.raises(TrialFailed, match=reason):
+        trial.answer(math.inf, time.monotonic() + 200)
 
 
 def test_a_trial_that_hangs_is_given_up_and_ended():
@@ -89,9 +89,9 @@ def test_a_setting_that_computes_something_else_is_rejected(fault, reason):
 
 
 def test_a_fused_optimizer_that_steps_differently_is_rejected():
-    with opened(model={"optimizer": own("HastyWhenFused"), "accumulate": 2}) as lab:
-        with pytest.raises(Rejected, match="changes the optimizer's step by 100%"):
-            lab.check(offered(lab, "fused"))
+    model = {"optimizer": own("HastyWhenFused"), "accumulate": 2}
+    with opened(model=model) as lab, pytest.raises(Rejected, match="optimizer's step by 100%"):
+        lab.check(offered(lab, "fused"))
 
 
 def test_dropout_and_noise_are_not_taken_for_a_change_but_a_miscompilation_is():
