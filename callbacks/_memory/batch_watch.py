@@ -15,7 +15,7 @@ from lit_guide.callbacks._memory.breakdown import gradients_by_parameter
 from lit_guide.callbacks._memory.usage import Usage
 from lit_guide.callbacks._support.module_hooks import ModuleHooks
 
-_SECONDS_BETWEEN_GLANCES = 0.001
+_SECONDS_BETWEEN_GLANCES = 0.003
 
 
 class BatchWatch:

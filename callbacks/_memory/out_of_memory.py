@@ -95,7 +95,7 @@ def _for_training(recording: Recording) -> list[str]:
     if state > 0.1 * sum(totals.values()):
         remedy = "An optimizer with less state, such as torch.optim.Adafactor"
         remedies.append((state, f"{remedy}: saves up to {amount(state)}."))
-    if trained := breakdown.trainable_bytes:
+    if (trained := breakdown.trainable_bytes) > 0.1 * sum(totals.values()):
         remedy = "Freezing layers, or sharding them over devices with FSDP"
         saves = f"the trainable weights take {amount(trained)}, and their gradients as much again"
         remedies.append((trained / 2, f"{remedy}: {saves}."))

@@ -7,7 +7,7 @@ from lit_guide.callbacks._memory import internals
 from lit_guide.callbacks._memory.activations import Activations
 from lit_guide.callbacks._memory.batch_watch import BatchWatch
 from lit_guide.callbacks._memory.breakdown import Breakdown
-from lit_guide.callbacks._memory.sizes import tensors_of
+from lit_guide.callbacks._memory.sizes import elements_in, tensors_of
 from lit_guide.callbacks._memory.usage import Usage
 
 # A batch is also measured when it is this much larger than all before it.
@@ -75,7 +75,7 @@ class Recording:
             if self._has_stepped:
                 self.collect()
         if self.batches >= self._next_sample:
-            self._next_sample = self.batches + 1 + self.batches // 16
+            self._next_sample = self.batches + 1 + self.batches // 10
             self.usage.sample(self.batches)
 
     def start_eval_batch(self, batch: Any) -> None:
@@ -120,7 +120,7 @@ class Recording:
         return stated if not shape or stated in shape[:2] else shape[0]
 
     def _is_due(self, batch: Any) -> bool:
-        elements = sum(tensor.numel() for _, tensor in tensors_of(batch))
+        elements = elements_in(batch)
         is_larger = elements > _LARGER * self._most_elements
         self._most_elements = elements if is_larger else self._most_elements
         gap = self.batches - self._last_measured

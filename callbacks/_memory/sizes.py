@@ -46,6 +46,20 @@ def tensors_of(value: Any, path: str = "", depth: int = 5) -> Iterator[tuple[str
             yield from tensors_of(item, label.format(path, key), depth - 1)
 
 
+def elements_in(batch: Any) -> int:
+    """It runs on every step, so the usual batch, a few tensors side by side, has a short cut."""
+    kind = type(batch)
+    if kind is list or kind is tuple or kind is dict:
+        elements = 0
+        for item in batch.values() if kind is dict else batch:
+            if type(item) is not Tensor:
+                break
+            elements += item.numel()
+        else:
+            return elements
+    return sum(tensor.numel() for _, tensor in tensors_of(batch))
+
+
 def storages_of(tensor: Tensor) -> Iterator[tuple[UntypedStorage, Tensor]]:
     """The memory behind a tensor, with the dense tensor that uses it. A lazy one has none."""
     if type(tensor) is not Tensor and torch.nn.parameter.is_lazy(tensor):

@@ -289,7 +289,7 @@ def test_a_failure_in_measuring_warns_once_and_training_goes_on(monkeypatch):
 
 
 @pytest.mark.slow
-def test_each_rank_has_its_own_and_one_prints():
+def test_each_rank_has_its_own_and_the_one_that_runs_out_says_so():
     Path("job.py").write_text(
         """
 import json, pathlib
@@ -299,13 +299,16 @@ from tests.callbacks.memory.jobs import *
 
 report = MemoryReport()
 write = lambda m: pathlib.Path(f"{m.global_rank}.json").write_text(json.dumps(report.breakdown))
-strategy = DDPStrategy(start_method="fork", gradient_as_bucket_view=True)
+strategy = DDPStrategy(gradient_as_bucket_view=True)
 trainer = quiet_trainer(callbacks=[report, at("on_train_end", write)], devices=2, strategy=strategy)
 trainer.fit(Squares(), rows(8))
+trainer.callbacks.append(at("on_validation_batch_start", lambda m: bytes(m.global_rank * 2**62)))
+trainer.validate(Squares(), rows(), verbose=False)
+trainer.strategy.barrier()
 """
     )
     done = run_python("job.py")
-    assert done.returncode == 0, done.stderr
+    assert "Out of memory during validation, at step 4, on rank 1." in done.stderr
     assert [json.loads(Path(f"{rank}.json").read_text()) for rank in (0, 1)] == [BY_HAND] * 2
-    assert done.stdout.count("Memory: process") == 1
+    assert done.stdout.count("A training step") == 1
     assert "net.1 (ReLU)" in done.stdout

@@ -64,6 +64,7 @@ def test_under_a_real_cap_it_explains_and_its_first_advice_fits():
     assert re.search(r"Out of memory during training, at step 0, in net\.\d+ \(", whole)
     assert "Batch: batch[0] float32 [64, 64]" in whole
     assert "as far as it got" in whole
+    assert "Freezing" not in whole
     # Each Tanh keeps 1 MiB a sample.
     assert re.search(r"net\.4 \(Tanh\) .* 64\.0 MiB", whole)
     assert "What to try:\n    - batch_size=32 with accumulate_grad_batches=2: saves about" in whole
@@ -86,6 +87,7 @@ def test_the_last_breakdown_and_the_remedies_come_with_figures(error, capsys):
     assert "batch_size=16 with accumulate_grad_batches=6: saves about 21.0 KiB" in out
     assert 'precision="bf16-mixed": saves up to 21.0 KiB' in out
     assert "Adafactor: saves up to 162 KiB" in out
+    assert "the trainable weights take 81.1 KiB" in out
     assert "as far as it got" not in out
 
 
@@ -108,6 +110,17 @@ def test_in_validation_the_advice_is_for_validation(capsys):
 def test_between_batches_an_earlier_one_is_shown(capsys):
     failing_fit(error := MemoryError(), raises(error, "on_train_epoch_end"))
     assert "An earlier one: batch[0] float32 [32, 64]" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("leak_mib", [0, 10])
+def test_memory_that_had_been_growing_is_pointed_out(leak_mib, monkeypatch, capsys):
+    error, held = MemoryError(), []
+    monkeypatch.setattr(usage, "device_sizes", lambda _: {"allocated": (99 + sum(held)) * 2**20})
+    leak = at("on_train_batch_start", lambda _: held.append(leak_mib))
+    failing_fit(error, leak, raises(error, step=10), max_epochs=3)
+    out = capsys.readouterr().out
+    assert ("Look for a leak: memory grew by 60.0 MiB over 6 batches" in out) == bool(leak_mib)
+    assert ("leak" in out) == bool(leak_mib)
 
 
 def test_another_error_passes_in_silence(capsys):

@@ -175,6 +175,17 @@ def test_a_short_run_is_judged_on_what_there_is(epochs, levels):
     assert [f.severity for f in alone(lambda: job(append), max_epochs=epochs)] == levels
 
 
+def test_a_shortened_run_is_asked_to_go_on_only_while_something_grows():
+    guard, answers = Guard(select=[RULE]), []
+
+    def fill_and_ask(job):
+        job.by_key[job.global_step % 30] = mib()
+        answers.append(guard._is_undecided())
+
+    run_job(lambda: Keeps(fill_and_ask), guard, max_epochs=3)
+    assert (answers[0], answers[25], answers[-1]) == (False, True, False)
+
+
 def test_running_out_of_memory_names_what_grew():
     def until_full(job):
         job.kept.append(mib(2) if job.global_step < 40 else torch.empty(2**60, dtype=torch.uint8))
