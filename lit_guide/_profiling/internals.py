@@ -4,5 +4,5 @@ from torch._dynamo.utils import counters
 
 
 def compilations() -> int:
-    """How many graphs this process has compiled so far."""
-    return counters["stats"]["unique_graphs"]
+    """A count that rises whenever the compiler works, even on code that makes no graph."""
+    return counters["stats"]["unique_graphs"] + counters["frames"]["total"]

@@ -23,18 +23,20 @@ class Stage:
     Attributes:
         updates: The fewest optimizer steps. Unless it is 0, the stage also ends with one, so that
             accumulation doesn't skew the optimizer's share.
+        drains_loader: Whether it goes on until the batches that workers had ready are used up.
+            Those that they made while the run started would hide a slow loader.
     """
 
     steps: int
     seconds: float = math.inf
     updates: int = 0
+    drains_loader: bool = False
 
     def is_over(self, progress: Progress, queued_batches: int) -> bool:
         if self.updates and (progress.is_accumulating or progress.updates < self.updates):
             return False
-        # Batches that workers made while the run started would hide a slow loader.
         is_drained = progress.steps > queued_batches or progress.seconds >= _LONGEST_WAIT_SECONDS
-        if self.seconds < math.inf and not is_drained:
+        if self.drains_loader and not is_drained:
             return False
         return progress.steps >= self.steps or progress.seconds >= self.seconds
 
@@ -43,9 +45,9 @@ class Stage:
 class Plan:
     """Steps are timed without torch.profiler, which slows small operators several times over."""
 
-    warm_up: Stage = Stage(steps=20, seconds=3, updates=2)
-    timed: Stage = Stage(steps=100, seconds=10, updates=3)
-    traced: Stage = Stage(steps=3, updates=1)
+    warm_up: Stage = Stage(steps=20, seconds=3, updates=2, drains_loader=True)
+    timed: Stage = Stage(steps=100, seconds=10, updates=3, drains_loader=True)
+    traced: Stage = Stage(steps=10, seconds=1, updates=1)
     may_outlast_job: bool = True
 
     @staticmethod

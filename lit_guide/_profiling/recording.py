@@ -31,8 +31,14 @@ class Recording:
             # A compiled module's insides are hidden behind its wrapper.
             if not isinstance(module, torch.jit.ScriptModule) and "_orig_mod" not in path:
                 self._watch(path, module)
-        activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
-        self.profiler = self._cleanup.enter_context(profile(activities=activities))
+        self._activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
+        self._profiling = self._cleanup.enter_context(ExitStack())
+        self.start_over()
+
+    def start_over(self) -> None:
+        """Drops what was recorded. The hooks stay, since the compiler may have just seen them."""
+        self._profiling.close()
+        self.profiler = self._profiling.enter_context(profile(activities=self._activities))
 
     def stop(self) -> None:
         self._cleanup.close()

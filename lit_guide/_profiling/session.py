@@ -109,6 +109,11 @@ class Session(Callback):
         if self._plan.may_outlast_job and trainer.current_epoch + 1 == self._own_limits[0]:
             self._outlast_job(trainer)
 
+    @override
+    def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
+        # The job has stopped itself.
+        raise Enough
+
     def _outlast_job(self, trainer: Any) -> None:
         self.has_outlasted_job = True
         # OneCycleLR raises when it is stepped past its end.
@@ -122,7 +127,8 @@ class Session(Callback):
         if earlier != self._compilations and self._can_spare_a_step():
             self._compiling_steps += 1
             if self._stage == _TRACED:
-                self._start_recording()
+                self._steps[_TRACED], self._progress[_TRACED] = [], Progress()
+                self.recording.start_over()
             return
         progress, steps = self._progress[self._stage], self._steps[self._stage]
         # The run's first step pays for much that is done only once.
@@ -150,9 +156,6 @@ class Session(Callback):
                 self.recording.stop()
 
     def _start_recording(self) -> None:
-        if self._timeline.is_traced:
-            self.recording.stop()
-            self._steps[_TRACED], self._progress[_TRACED] = [], Progress()
         on_gpu = self.setting.device == "cuda"
         self.recording = Recording(self._module, on_gpu, self._is_in_a_pass)
         self._cleanup.callback(self.recording.stop)

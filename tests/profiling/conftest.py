@@ -63,7 +63,7 @@ def profile(monkeypatch, capsys):
         now += seconds
         # torch.profiler has a clock of its own.
         if torch.autograd._profiler_enabled():
-            time.sleep(0.08)
+            time.sleep(0.04)
 
     monkeypatch.setattr("lit_guide._profiling.timeline.perf_counter", clock)
     monkeypatch.setattr(Slow, "wait", wait)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from tests.command.project import Blobs
+from tests.command.project import Blobs, Net
 
 
 class Slow:
@@ -175,6 +175,11 @@ class Exporting(Automatic):
         torch.save(self.state_dict(), "precious.pt")
 
 
+class StopsItself(Exporting):
+    def on_train_epoch_end(self):
+        self.trainer.should_stop = True
+
+
 class Broken(Automatic):
     def training_step(self, batch):
         return self.loss(batch) * (1 / (2 - self.global_step))
@@ -184,6 +189,16 @@ class CompiledBody(Automatic):
     def __init__(self):
         super().__init__()
         self.net.body = torch.compile(nn.Sequential(nn.Linear(4, 8), nn.Tanh()), backend="eager")
+
+
+class CompiledInPlace(Automatic):
+    def __init__(self):
+        super().__init__()
+        self.net = Net()
+        self.net.compile(backend="eager")
+
+    def validation_step(self, batch):
+        pass
 
 
 class Evaluator(pl.Callback):

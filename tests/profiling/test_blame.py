@@ -81,9 +81,9 @@ def test_time_between_steps_is_told_but_not_counted(profile, place, advice):
 def test_a_modules_forward_and_backward_time_are_told_apart(profile):
     report = profile(plain_job(), slow=["backward"])
     name, (forward, backward, _) = next(iter(report.table("Module").items()))
-    assert (name, backward >= 80, forward < backward) == (MIDDLE, True, True)
+    assert (name, backward >= 40, forward < backward) == (MIDDLE, True, True)
     name, (calls, ms, _) = next(iter(report.table("Operator").items()))
-    assert (name, calls, ms >= 80) == ("BrakeBackward", 1, True)
+    assert (name, calls, ms >= 40) == ("BrakeBackward", 1, True)
 
 
 def test_the_bases_are_profiled_and_get_the_option_to_change(profile):

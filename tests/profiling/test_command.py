@@ -22,7 +22,7 @@ def test_the_trace_has_a_span_for_each_step_phase_and_module(profile):
     profile(plain_job())
     names = trace_names()
     for span in ("training step", "forward", "backward", "net.head (Linear)"):
-        assert names.count(span) == 3
+        assert names.count(span) == 10
     assert {"waiting for data: the next batch", "optimizer: step", "aten::addmm"} <= set(names)
 
 
@@ -30,6 +30,7 @@ def test_only_the_trace_is_written(profile):
     Path("precious.pt").write_text("a real run's")
     trainer = {"logger": named("lightning.pytorch.loggers.CSVLogger", save_dir="logs")}
     profile(plain_job("Exporting", trainer=trainer))
+    profile(plain_job("StopsItself"))
     profile(job(trainer={"enable_progress_bar": True, "enable_model_summary": True}))
     assert sorted(os.listdir()) == ["job.yaml", "precious.pt", "trace.json"]
     assert Path("precious.pt").read_text() == "a real run's"
@@ -82,6 +83,14 @@ def test_compiled_code_is_one_row_and_is_not_compiled_again(profile, config, row
     report = profile(config, "--trainer.num_sanity_val_steps=0")
     assert row in report.table("Module")
     assert compilations() - before == in_fit > 0
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("fresh_compiler")
+def test_steps_in_which_the_compiler_works_are_left_out(profile):
+    report = profile(plain_job("CompiledInPlace"))
+    assert "step code (compiled)" in report.table("Module")
+    assert not any("dynamo_timed" in name for name in trace_names())
 
 
 @pytest.mark.parametrize(
