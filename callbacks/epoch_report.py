@@ -1,6 +1,7 @@
 """One line of text per epoch."""
 
 import time
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lit_guide.callbacks._support import gradient_norm
 from lit_guide.callbacks._support.namespaces import Callback
 from lit_guide.callbacks._support.output import say
 
@@ -25,9 +27,11 @@ class EpochReport(Callback):
     def __init__(self) -> None:
         self._start_epoch({})
         self._finished: tuple[int, float] | None = None
+        self._gets_norms = False
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._gets_norms = False
         # A run that resumes in mid-epoch gets no on_train_epoch_start.
         self._start_epoch(trainer.callback_metrics)
 
@@ -44,17 +48,24 @@ class EpochReport(Callback):
         rates = (group.get("lr") for group in optimizer.param_groups)
         self._rates[id(optimizer)] = [r.clone() if isinstance(r, Tensor) else r for r in rates]
         limit = trainer.gradient_clip_val
-        if not limit:
+        if not limit or self._gets_norms:
             return
         parameters = (p for group in optimizer.param_groups for p in group["params"])
         gradients = [p.grad for p in parameters if p.grad is not None]
         if gradients and not any(gradient.is_sparse for gradient in gradients):
             order = torch.inf if trainer.gradient_clip_algorithm == "value" else 2.0
-            # Summed on the device, which is read once per epoch.
-            self._clipped = self._clipped + (
-                torch.nn.utils.get_total_norm(gradients, order) > limit
-            )
-            self._steps += 1
+            self._count(torch.nn.utils.get_total_norm(gradients, order), limit)
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        norm = gradient_norm.take(trainer.optimizers[0]) if trainer.optimizers else None
+        if norm is not None and trainer.gradient_clip_val:
+            # The first step was counted above, before it was known that norms are announced.
+            if self._gets_norms:
+                self._count(norm, trainer.gradient_clip_val)
+            self._gets_norms = True
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -70,6 +81,11 @@ class EpochReport(Callback):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         self._finished = None
+
+    def _count(self, norm: Tensor, limit: float) -> None:
+        # Off the CPU it is summed on the device, which is read once per epoch.
+        self._clipped = self._clipped + ((norm.item() if norm.is_cpu else norm) > limit)
+        self._steps += 1
 
     def _start_epoch(self, scores: dict[str, Tensor]) -> None:
         self._earlier_scores = dict(scores)

@@ -11,7 +11,7 @@ from torchmetrics.classification import MulticlassAccuracy
 from typing_extensions import override
 
 from lit_guide._practices import batches
-from lit_guide._practices.targets import ClassScorer, score_values
+from lit_guide._practices.targets import ClassScorer, HostCopy, score_values
 from lit_guide.callbacks._support.errors import (
     InputError,
     check_callable,
@@ -113,6 +113,17 @@ class ClassificationModule(_TaskModule):
         super().__init__(model, loss=loss, target_key=target_key, **options)
         self.num_classes = num_classes
         self._guide_scorer = ClassScorer(num_classes)
+        self._guide_host_copy = HostCopy()
+
+    @override
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        # Read first, because a Hugging Face batch moves in place.
+        on_host = batches.find_target(batch, self.target_key)
+        moved = super().transfer_batch_to_device(batch, device, dataloader_idx)
+        self._guide_host_copy.keep(on_host, batches.find_target(moved, self.target_key))
+        return moved
 
     @override
     def configure_metrics(self) -> dict[str, Metric]:
@@ -122,7 +133,10 @@ class ClassificationModule(_TaskModule):
 
     @override
     def _guide_compare(self, output: Tensor, target: Tensor, from_mapping: bool) -> StepOutput:
-        return self._guide_scorer.score(output, target, self.loss, prefer_last=from_mapping)
+        readable = self._guide_host_copy.of(target)
+        return self._guide_scorer.score(
+            output, target, readable, self.loss, prefer_last=from_mapping
+        )
 
 
 class RegressionModule(_TaskModule):

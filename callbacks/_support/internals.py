@@ -171,10 +171,15 @@ def end_restart(trainer: Trainer) -> None:
         loop.on_iteration_done()
 
 
+def keep_started_pass(trainer: Trainer) -> None:
+    """Keeps the epoch from starting its loader again, if a stream's batch was fetched ahead."""
+    loop = trainer.fit_loop
+    loop._resuming_from_checkpoint = bool(getattr(loop._data_fetcher, "batches", None))
+
+
 def before_resumed_batch(trainer: Trainer, callback: Callable[[], None]) -> None:
     """Ends the restart and calls back once, when a resumed epoch is about to fetch its batch."""
     loop = trainer.fit_loop.epoch_loop
-    trainer.fit_loop._resuming_from_checkpoint = False
 
     def advance(fetcher: Any) -> None:
         del vars(loop)["advance"]

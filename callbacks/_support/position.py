@@ -113,7 +113,7 @@ class Resumption:
     def enter(self, trainer: Trainer, before_first_batch: Callable[[], None] | None = None) -> None:
         """Call from `on_train_start`. Of several callbacks that do, the first takes effect."""
         loop = trainer.fit_loop
-        if not loop.is_resuming:
+        if not loop.restarting or "advance" in vars(loop.epoch_loop):
             return
         self.restore_scores(trainer)
         if self.position.batches is not None:
@@ -122,6 +122,7 @@ class Resumption:
             )
             return
         internals.end_restart(trainer)
+        internals.keep_started_pass(trainer)
         epochs = loop.epoch_progress
         epochs.total.ready = epochs.current.ready = self.position.epoch
         if self.position.owed == "plateau":

@@ -1,7 +1,9 @@
 """The DataLoaders that GuideDataModule returns."""
 
+import warnings
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import islice
 from typing import Any
@@ -34,6 +36,15 @@ class KeyedLoader(DataLoader):
         else:
             yield from self._fetched()
 
+    @contextmanager
+    def following(self, trainer: Any) -> Iterator[None]:
+        """Lets a loader that was built outside the Trainer see how far that has trained."""
+        own, self._trainer = self._trainer, trainer
+        try:
+            yield
+        finally:
+            self._trainer = own
+
     def _marked_batches(self, epoch: int) -> Iterator[tuple[Any, Mark]]:
         self.dataset.start_epoch(epoch)
         return (item for item in self._fetched() if item is not None)
@@ -58,7 +69,9 @@ class KeyedLoader(DataLoader):
         return now.epoch, now.batches or 0
 
     def _say(self, text: str) -> None:
-        if self._trainer is not None:
+        if self._trainer is None:
+            warnings.warn(text, stacklevel=1)
+        else:
             say(self._trainer, text)
 
 
@@ -163,7 +176,7 @@ class StreamLoader(KeyedLoader):
         marks = {mark["shard"]: Mark(**mark) for mark in mine["marks"]}
         turn = state["batches"] if WHOLE in marks else mine["next_worker"]
         self.dataset.bookmark = Bookmark(state["epoch"], marks, turn % workers)
-        self._first_batch = state["batches"]
+        self._passes, self._first_batch = state["epoch"], state["batches"]
         self._places.append((self._first_batch, self.dataset.bookmark))
         current = [mark for mark in marks.values() if mark.epoch == state["epoch"]]
         if again := sum(mark.batches - mark.batches_in_state for mark in current):

@@ -114,17 +114,22 @@ def missing_step(module: nn.Module) -> InputError:
     )
 
 
+def find_target(batch: Any, target_key: str) -> Any:
+    """A task batch's target, or None where `task_target` would explain what is wrong."""
+    if isinstance(batch, Mapping):
+        return batch.get(target_key)
+    return batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else None
+
+
 def task_target(batch: Any, target_key: str) -> Tensor:
+    target = find_target(batch, target_key)
     if isinstance(batch, Mapping):
         if target_key not in batch:
             raise InputError(
                 f"The batch has no {target_key!r}, only {', '.join(map(str, batch))}."
                 f"{suggestion(target_key, map(str, batch))} Name the target with target_key=."
             )
-        target = batch[target_key]
-    elif isinstance(batch, tuple | list) and len(batch) == 2:
-        target = batch[1]
-    else:
+    elif not isinstance(batch, tuple | list) or len(batch) != 2:
         size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
         raise InputError(
             f"The batch is a {type(batch).__name__}{size}. Make each sample an (input, target) "

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lit_guide._practices.accumulation import can_weight
+from lit_guide.callbacks._support import gradient_norm
 from lit_guide.callbacks._support.errors import InputError
 from lit_guide.callbacks._support.output import say
 
@@ -71,4 +72,8 @@ class Clipping:
         elif parameters and (algorithm or trainer.gradient_clip_algorithm) == "value":
             torch.nn.utils.clip_grad_value_(parameters, limit)
         elif parameters:
-            torch.nn.utils.clip_grad_norm_(parameters, limit)
+            norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters])
+            gradient_norm.announce(optimizer, norm)
+            # On a CPU, reading the norm waits for nothing, and saves multiplying by one.
+            if not (norm.is_cpu and norm.item() < 0.99 * limit - 1e-6):
+                torch.nn.utils.clip_grads_with_norm_(parameters, limit, norm)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lit_guide._loading.loader import KeyedLoader
 from lit_guide._practices import distribution, readiness, table
 from lit_guide._practices.accumulation import can_weight
 from lit_guide._practices.batches import batch_size
@@ -104,6 +105,8 @@ class Conductor(Callback):
         if self._module is not None:
             self._module._guide.schedule.check(trainer, self._module)
             self.on_train_epoch_start(trainer, pl_module)
+            if isinstance(loader := trainer.train_dataloader, KeyedLoader):
+                self._cleanup.enter_context(loader.following(trainer))
             self._fit.start_training(trainer, self._module)
 
     @override

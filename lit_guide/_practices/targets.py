@@ -26,6 +26,28 @@ def score_values(output: Tensor, target: Tensor, loss: Loss | None) -> StepOutpu
     return StepOutput((loss or functional.mse_loss)(output, target), output, target, len(target))
 
 
+class HostCopy:
+    """Keeps a batch's target as it was on the CPU, so that checking it needn't wait for a GPU."""
+
+    def __init__(self) -> None:
+        self._pair: tuple[Tensor, Tensor, int] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_pair": None}
+
+    def keep(self, on_host: Any, moved: Any) -> None:
+        is_moved = isinstance(on_host, Tensor) and on_host.is_cpu and moved is not on_host
+        # A tensor from inference mode doesn't count its edits, so its copy can't be trusted.
+        is_trusted = is_moved and not moved.is_inference()
+        self._pair = (on_host, moved, moved._version) if is_trusted else None
+
+    def of(self, target: Tensor) -> Tensor:
+        """The copy, or else the target itself, as after a hook has replaced or edited it."""
+        if self._pair is None or self._pair[1] is not target or self._pair[2] != target._version:
+            return target
+        return self._pair[0]
+
+
 class ClassScorer:
     """Scores a classification of samples, tokens or pixels."""
 
@@ -33,17 +55,21 @@ class ClassScorer:
         self._num_classes = num_classes
         self._classes_come_last: bool | None = None
 
-    def score(self, logits: Tensor, target: Tensor, loss: Any, prefer_last: bool) -> StepOutput:
+    def score(
+        self, logits: Tensor, target: Tensor, readable: Tensor, loss: Any, prefer_last: bool
+    ) -> StepOutput:
+        """`readable` equals `target`. The checks read it, which waits unless it is on the CPU."""
         has_two_scores = logits.ndim > 1 and 2 in (logits.shape[1], logits.shape[-1])
         one_per_label = logits.numel() == target.numel() and not has_two_scores
         if loss is not None and self._num_classes == 2 and one_per_label:
-            return self._score_one_logit(logits.reshape(-1), target.reshape(-1), loss)
+            return self._score_one_logit(logits.reshape(-1), target.reshape(-1), readable, loss)
         criterion = functional.cross_entropy if loss is None else loss
         if target.is_floating_point() and target.shape == logits.shape:
             # Soft labels, as from mixup.
             logits = self._classes_second(logits, None, prefer_last)
             target = self._classes_second(target, None, prefer_last).to(logits.dtype)
-            if not bool(((target.sum(1) - 1).abs() < 0.05).all()):
+            readable = self._classes_second(readable, None, prefer_last)
+            if not bool(((readable.sum(1) - 1).abs() < 0.05).all()):
                 raise InputError(
                     "Each sample has a label per class, and they don't add up to 1. For several "
                     "classes per sample, subclass GuideModule with a multilabel metric."
@@ -54,10 +80,10 @@ class ClassScorer:
         if target.ndim == logits.ndim and target.ndim > 1:
             target = target.squeeze(-1 if target.shape[-1] == 1 else 1)
         logits = self._classes_second(logits, target.shape, prefer_last)
-        labels = _as_labels(target)
-        kept = self._check_labels(labels, getattr(loss, "ignore_index", IGNORED))
+        labels = target.long()
+        kept = self._check_labels(readable, getattr(loss, "ignore_index", IGNORED), labels.device)
         if kept is not None:
-            logits, labels = logits.movedim(1, -1)[kept], labels[kept]
+            logits, labels = logits.movedim(1, -1).flatten(0, -2)[kept], labels.flatten()[kept]
         count: float | Tensor = labels.numel()
         if not count:
             return StepOutput(logits.sum(), count=0)
@@ -66,10 +92,12 @@ class ClassScorer:
             count = loss.weight[labels].sum()
         return StepOutput(criterion(logits, labels), logits, labels, count)
 
-    def _score_one_logit(self, logits: Tensor, target: Tensor, loss: Loss) -> StepOutput:
+    def _score_one_logit(
+        self, logits: Tensor, target: Tensor, readable: Tensor, loss: Loss
+    ) -> StepOutput:
         """For a binary loss such as BCEWithLogitsLoss. Metrics get a score for both classes."""
-        labels = _as_labels(target)
-        kept = self._check_labels(labels, IGNORED)
+        labels = target.long()
+        kept = self._check_labels(readable, IGNORED, labels.device)
         if kept is not None:
             logits, labels = logits[kept], labels[kept]
         takes_probability = isinstance(loss, nn.BCELoss) or loss is functional.binary_cross_entropy
@@ -100,9 +128,12 @@ class ClassScorer:
             last = self._classes_come_last
         return logits.movedim(-1, 1) if last else logits
 
-    def _check_labels(self, labels: Tensor, also_ignored: int) -> Tensor | None:
-        """Returns a mask of the labels that count, or None if all do."""
-        lowest, highest = torch.stack(torch.aminmax(labels)).tolist()
+    def _check_labels(
+        self, target: Tensor, also_ignored: int, device: torch.device
+    ) -> Tensor | None:
+        """Returns the flat places of the labels that count, or None if all do."""
+        labels = _as_labels(target)
+        lowest, highest = map(int, torch.aminmax(labels))
         if lowest >= 0 and highest < self._num_classes and not lowest <= also_ignored <= highest:
             return None
         kept = (labels != IGNORED) & (labels != also_ignored)
@@ -113,7 +144,7 @@ class ClassScorer:
                 f"must run from 0 to {self._num_classes - 1}, or be {IGNORED} to be ignored. "
                 "Renumber them, or raise num_classes."
             )
-        return kept
+        return kept.flatten().nonzero()[:, 0].to(device, non_blocking=kept.is_cpu)
 
 
 def _as_labels(target: Tensor) -> Tensor:

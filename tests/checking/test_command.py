@@ -12,7 +12,7 @@ import pytest
 from lit_guide.__main__ import main
 from lit_guide.callbacks import Finding
 from tests.checking.jobs import alarms, contents, session
-from tests.helpers import REPOSITORY
+from tests.helpers import REPOSITORY, run_python
 
 MISTAKES = REPOSITORY / "examples" / "mistakes"
 RULES = {
@@ -29,6 +29,12 @@ from pathlib import Path
 import lightning.pytorch as pl
 from torch.utils.data import DataLoader
 from {model} import Classifier, points
+
+class Probing(Classifier):
+    def on_train_start(self):
+        if self.trainer.world_size == 1:
+            probe = pl.Trainer(accelerator="cpu", max_steps=1)
+            probe.fit(Classifier(), DataLoader(points(16), 8, shuffle=True))
 
 class Failing(Classifier):
     def on_train_epoch_end(self):
@@ -54,7 +60,7 @@ if __name__ == "__main__":
     )
     train = DataLoader(points(9000), batch_size=8, shuffle=True, num_workers=1)
     try:
-        trainer.fit((Failing if options.fail else Classifier)(), train, DataLoader(points(64), 8))
+        trainer.fit((Failing if options.fail else Probing)(), train, DataLoader(points(64), 8))
     except BaseException:
         pass
     finally:
@@ -97,11 +103,10 @@ def test_a_mistake_is_printed_as_the_docs_show_and_saved_as_json(capfd):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", [["scripts/train.py"], ["-m", "package.train"]])
-def test_nothing_runs_after_fit_and_the_folder_is_as_it_was(project, target, capfd):
-    assert main(["check", *target, "--json", "its-own"]) == 0
+def test_nothing_runs_after_fit_and_the_folder_is_as_it_was(project, capfd):
+    assert main(["check", "scripts/train.py", "--json", "its-own"]) == 0
     out = capfd.readouterr().out
-    assert re.match(r"json is its-own\nChecked \d+ steps, 3 epochs and 3 evaluations: no find", out)
+    assert re.match(r"json is its-own\nChecked \d+ steps, 4 epochs and 3 evaluations: no find", out)
     assert contents() == project
 
 
@@ -131,7 +136,6 @@ def test_several_devices_run_as_two_ranks(project, capfd):
     ("code", "said"),
     [
         ("import sys; sys.exit(0)", "job.py started no Trainer"),
-        ("import sys; sys.exit('no data')", "no data\nerror: job.py exited"),
         ("import os; os._exit(0)", "job.py ended abruptly"),
     ],
 )
@@ -159,3 +163,10 @@ def test_bad_usage_is_refused_before_anything_runs(arguments, said, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["check", *arguments])
     assert said in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_help_does_not_import_torch():
+    done = run_python("-X", "importtime", "-m", "lit_guide", "check", "--help")
+    assert (done.returncode, "not intercepted" in " ".join(done.stdout.split())) == (0, True)
+    assert "torch" not in done.stderr

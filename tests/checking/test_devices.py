@@ -6,7 +6,9 @@ import torch
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies.launchers import subprocess_script
 
+from lit_guide._checking import internals
 from lit_guide._checking.devices import fit_to_machine
 from tests.checking.jobs import Long, alarms, check, session
 from tests.helpers import needs_cuda
@@ -68,6 +70,15 @@ def test_gpus_that_are_there_are_used(monkeypatch, present, asked, devices, stra
 def test_a_bad_setting_still_gets_lightnings_error():
     with session(), pytest.raises(ValueError, match="invalid strategy name"):
         pl.Trainer(strategy="dpp")
+
+
+def test_ranks_that_hydra_starts_are_checked_too(monkeypatch):
+    theirs = ["python", "train.py", "hydra.run.dir=out"], "folder"
+    monkeypatch.setattr(subprocess_script, "_hydra_subprocess_cmd", lambda rank: theirs)
+    with session() as opened:
+        internals.start_ranks_with(opened, ["checking"])
+        ours = subprocess_script._hydra_subprocess_cmd(1)
+    assert ours == (["checking", "train.py", "hydra.run.dir=out"], "folder")
 
 
 @needs_cuda

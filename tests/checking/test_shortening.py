@@ -228,6 +228,12 @@ def scores_are_old_in_whole_run(job, **options):
     return any("on a score from" in finding.message for finding in guard.findings)
 
 
+@pytest.mark.parametrize(("every", "expected"), [(10, []), (7, ["stale-checkpoint"])])
+def test_a_last_checkpoint_is_judged_against_the_planned_epochs(every, expected):
+    saver = ModelCheckpoint(every_n_epochs=every, save_last=True)
+    assert alarms(check(Long(), callbacks=[saver], max_epochs=100)) == expected
+
+
 def test_a_checkpoint_that_would_come_late_is_tried_now():
     class Unloadable(Long):
         def on_save_checkpoint(self, checkpoint):

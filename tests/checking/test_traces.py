@@ -74,6 +74,7 @@ def test_a_remote_logger_is_never_started(namespace, is_defined_first):
         def on_train_epoch_end(self):
             self.logger.experiment["images"].append(1)
             self.logger.experiment.config.update({})
+            Path(self.logger.experiment.dir, "notes.txt").write_text("notes")
             self.is_remote = isinstance(self.logger, remote)
 
     remote = define() if is_defined_first else None
@@ -86,6 +87,16 @@ def test_a_remote_logger_is_never_started(namespace, is_defined_first):
     assert (calls, contents(), job.is_remote) == ([], {}, True)
     remote(project="p").watch(job)
     assert calls == ["init", "log"]
+
+
+def test_a_subclass_of_a_local_logger_counts_as_remote():
+    class Uploading(CSVLogger):
+        def log_hyperparams(self, *args, **kwargs):
+            pytest.fail("the logger was used")
+
+    with session():
+        Uploading("tables").log_hyperparams({})
+    assert contents() == {}
 
 
 def test_a_logger_that_was_built_earlier_is_left_out():

@@ -11,7 +11,16 @@ from contextlib import contextmanager, suppress
 import torch
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.exact.jobs", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(
+    [
+        "lit_guide.tasks",
+        "lit_guide.data",
+        "pytest",
+        "sklearn.metrics",
+        "torch._inductor.config",
+        "torch._dynamo",
+    ]
+)
 SECONDS = 120
 
 

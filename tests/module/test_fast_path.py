@@ -1,0 +1,119 @@
+"""The default path does nothing twice, and doesn't wait for a device."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import Dataset, Subset, TensorDataset
+
+from lit_guide import ClassificationModule, GuideDataModule
+from lit_guide.callbacks import EpochReport
+from tests.helpers import blobs, mlp, needs_cuda, quiet_trainer
+
+LABELS = {
+    "classes": torch.tensor([0, 2, 1]),
+    "ignored": torch.tensor([0, -100, 1]),
+    "soft": torch.eye(3),
+}
+
+
+@pytest.mark.parametrize("kind", LABELS)
+def test_labels_are_checked_without_reading_the_device(kind):
+    # A meta tensor has no values, so any read raises.
+    module = ClassificationModule(mlp().to("meta"), 3)
+    batch = module.transfer_batch_to_device(
+        [torch.ones(3, 4), LABELS[kind]], torch.device("meta"), 0
+    )
+    assert module.step(batch).count == (2 if kind == "ignored" else 3)
+
+
+def test_labels_that_were_edited_on_the_device_are_read_there():
+    module = ClassificationModule(mlp().to("meta"), 3)
+    batch = module.transfer_batch_to_device(
+        [torch.ones(3, 4), LABELS["classes"]], torch.device("meta"), 0
+    )
+    batch[1].add_(1)
+    with pytest.raises(RuntimeError, match="meta"):
+        module.step(batch)
+
+
+@needs_cuda
+def test_a_training_step_never_waits_for_cuda():
+    class Strict(ClassificationModule):
+        def on_train_batch_start(self, batch, batch_idx):
+            torch.cuda.set_sync_debug_mode("error" if batch_idx else "default")
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            torch.cuda.set_sync_debug_mode("default")
+
+    trainer = quiet_trainer(accelerator="cuda", callbacks=[EpochReport()])
+    trainer.fit(Strict(mlp(), 3, guard=False), GuideDataModule(blobs(), batch_size=4))
+    assert trainer.global_step == 9
+
+
+def test_the_gradients_norm_is_computed_once_a_step(monkeypatch):
+    calls, total_norm = [], torch.nn.utils.get_total_norm
+    monkeypatch.setattr(
+        torch.nn.utils, "get_total_norm", lambda *args: calls.append(1) or total_norm(*args)
+    )
+    module = ClassificationModule(mlp(), 3, guard=False)
+    quiet_trainer(callbacks=[EpochReport()]).fit(module, GuideDataModule(blobs(), batch_size=4))
+    assert len(calls) == 9 + 1
+
+
+class OneByOne(TensorDataset):
+    """A subclass may read differently, so it doesn't get the shortcut."""
+
+
+def test_a_tensor_dataset_read_at_once_gives_the_same_batches():
+    tensors = torch.arange(60.0).reshape(3, 20).T, torch.arange(20)
+    at_once, one_by_one = (
+        list(
+            GuideDataModule(
+                Subset(kind(*tensors), range(3, 20)), batch_size=4, seed=0
+            ).train_dataloader()
+        )
+        for kind in (TensorDataset, OneByOne)
+    )
+    torch.testing.assert_close(at_once, one_by_one, rtol=0, atol=0, check_stride=True)
+
+
+class Batched(Dataset):
+    def __init__(self):
+        self.calls = []
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return index
+
+    def __getitems__(self, indices):
+        self.calls.append(len(indices))
+        return list(indices)
+
+
+def test_a_dataset_that_reads_batches_is_asked_for_them():
+    loader = GuideDataModule(test=(source := Batched()), batch_size=4).test_dataloader()
+    assert torch.cat(list(loader)).tolist() == list(range(12))
+    assert source.calls == [4, 4]
+
+
+class RarelyRandom(Dataset):
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        draws = {11: random.random, 22: np.random.rand, 33: lambda: torch.rand(()).item()}
+        return draws.get(index, float)()
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_a_generator_that_is_first_used_late_is_seeded_all_the_same(batch_size):
+    def read(batch_size):
+        data = GuideDataModule(test=RarelyRandom(), batch_size=batch_size)
+        return torch.cat(list(data.test_dataloader()))
+
+    assert torch.equal(read(batch_size), read(40))
+    assert read(40).count_nonzero() == 3
