@@ -30,6 +30,9 @@ def resolve_checkpoint(cli: LightningCLI, which: str, job: Any) -> str | None:
             "trainer.default_root_dir to where it ran, or give a file's path."
         )
     path = os.path.join(folder, f"{which}.ckpt")
+    if not run_folder.exists(path) and which == "last" and cli.subcommand == "fit":
+        # The run was killed between its first two saves, and goes on as well from the other.
+        path = os.path.join(folder, run_folder.BEST)
     if not run_folder.exists(path):
         other = "last" if which == "best" else "best"
         raise InputError(
