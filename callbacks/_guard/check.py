@@ -78,6 +78,10 @@ class Check(Listener):
         finding = Finding(self.rule, severity, where, message, fix, step)
         self.run.unannounced.append((finding, f"{self.rule}:{parent}" if parent else self.rule))
 
+    def is_undecided(self) -> bool:
+        """Whether more steps might clear what it would report now. A short run then goes on."""
+        return False
+
     def retire(self) -> None:
         """Stops the events, once there is nothing more to find."""
         self.run.remove(self)

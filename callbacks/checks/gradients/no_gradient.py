@@ -3,10 +3,12 @@
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._guard.short_run import is_shortened
 from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.gradients.influence import Influence
 from lit_guide.callbacks.checks.gradients.ledger import Entry, LedgerCheck, layers_of
 from lit_guide.callbacks.checks.gradients.reading import layer_of
+from lit_guide.callbacks.finding import Severity
 
 # A zero-initialized branch wakes one layer a step, and later still under a warm-up.
 _FEWEST_STEPS_OF_ZEROS = 12
@@ -54,6 +56,12 @@ class NoGradient(LedgerCheck):
         self._influence = self.observer(Influence)
 
     @override
+    def is_undecided(self) -> bool:
+        # This speaks for all the ledger's rules: a layer that is still may only be starting late.
+        entries = [e for e in self.ledger.entries.values() if e.parameter.requires_grad]
+        return len(layers_of([e for e in entries if e.has_changed])) < len(layers_of(entries))
+
+    @override
     def judge(self, entries: list[Entry], is_final: bool) -> None:
         groups, influence = self.ledger.groups(), self._influence
         without = [e for e in entries if not e.has_gradient and e.parameter in groups]
@@ -76,6 +84,8 @@ class NoGradient(LedgerCheck):
                 "The loss doesn't respond to these weights, so they learn nothing.",
                 "look for round() or sign(), a factor of 0, dead ReLUs, or layers in a row that "
                 "all start at zero.",
+                # A term of the loss may be held at zero for longer than a shortened run lasts.
+                severity="hint" if is_shortened(self.run.trainer) else None,
             )
         if is_final and (idle := [e for e in unreached if e.parameter not in used]):
             layers = layers_of(idle)
@@ -106,7 +116,14 @@ class NoGradient(LedgerCheck):
             and layer_of(entry.name) not in living_layers
         ]
 
-    def _report(self, entries: list[Entry], seen: str, consequence: str, fix: str) -> None:
+    def _report(
+        self,
+        entries: list[Entry],
+        seen: str,
+        consequence: str,
+        fix: str,
+        severity: Severity | None = None,
+    ) -> None:
         layers = layers_of(entries)
         message = f"{shortlist(layers)} {seen} in {self.ledger.steps} steps.\n{consequence}"
-        self.report(layers[0], message, fix, modules=layers)
+        self.report(layers[0], message, fix, modules=layers, severity=severity)

@@ -1,13 +1,18 @@
 """Finds a run's schedulers, and counts how each advances."""
 
+import dis
 import gc
+import inspect
+import re
+from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader, Dataset
 
-from lit_guide.callbacks._guard.attributes import Search, attributes_of, helpers_of
+from lit_guide.callbacks._guard.attributes import Search, attributes_of, helpers_of, own_classes
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks.checks.gradients.schedule_sizes import parts_of
 
@@ -84,6 +89,28 @@ def find_schedulers(run: Run) -> list[tuple[Any, str, Any]]:
             found.setdefault(id(scheduler), (scheduler, name, None))
     parts = {id(part) for scheduler, _, _ in found.values() for part in parts_of(scheduler)}
     return [entry for key, entry in found.items() if key not in parts]
+
+
+def is_reached_by_code(pace: Pace, run: Run) -> bool:
+    """Whether the user's module or callbacks read it anywhere but where it is built."""
+    names = {"lr_schedulers", "lr_scheduler_configs", *re.findall(r"\w+", pace.name.split(" (")[0])}
+    methods = (
+        inspect.unwrap(method)
+        for kind in own_classes([run.module, *run.trainer.callbacks])
+        if not kind.__module__.startswith("lit_guide.")
+        for name, method in vars(kind).items()
+        if inspect.isfunction(method) and name != "configure_optimizers"
+    )
+    codes = (method.__code__ for method in methods if inspect.isfunction(method))
+    return any(not names.isdisjoint(_attributes_read(code)) for code in codes)
+
+
+def _attributes_read(code: CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            yield instruction.argval
+        elif isinstance(instruction.argval, CodeType):
+            yield from _attributes_read(instruction.argval)
 
 
 def has_a_pace(scheduler: Any) -> bool:

@@ -7,6 +7,7 @@ from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._guard.short_run import is_shortened
 from lit_guide.callbacks.checks.gradients.schedule_fit import (
     Plan,
     fits_steps,
@@ -20,6 +21,7 @@ from lit_guide.callbacks.checks.gradients.schedule_pace import (
     Pace,
     find_schedulers,
     has_a_pace,
+    is_reached_by_code,
     lost_its_scheduler,
     unwrapped,
 )
@@ -169,6 +171,8 @@ class SchedulerMismatch(Check):
         self, pace: Pace, size: Size, plan: Plan, is_final: bool
     ) -> tuple[str, str] | None:
         projected = plan.batches * pace.advances / pace.batches
+        if is_shortened(self.run.trainer) and pace.advances <= pace.epochs:
+            projected = plan.epochs * pace.advances / max(1, pace.epochs)
         if size.length and abs(size.length - projected) <= 0.1 * size.length:
             return None
         if pace.doubles >= 2:
@@ -200,6 +204,8 @@ class SchedulerMismatch(Check):
         others = (other.advances for other in self._paces if other.optimizer is pace.optimizer)
         if any(others) or pace.optimizer not in self._unchanged_rates:
             return False
+        if is_shortened(self.run.trainer):
+            return is_final and self._has_nobody_to_advance_it(pace)
         if pace.is_lightnings:
             chances = pace.epochs if pace.config.interval == "epoch" else pace.updates
             if chances < 2 * pace.config.frequency:
@@ -209,6 +215,15 @@ class SchedulerMismatch(Check):
             is_final = False
         is_overdue = fits_steps(size, plan) and pace.updates >= _FEWEST_IN_A_WHOLE_RUN
         return is_overdue or self._has_waited(pace.epochs, pace.batches, is_final)
+
+    def _has_nobody_to_advance_it(self, pace: Pace) -> bool:
+        """In a shortened run, its turn may have been skipped, so waiting proves nothing."""
+        if pace.is_lightnings and pace.config.frequency == 1:
+            return True
+        if not pace.is_lightnings and not is_reached_by_code(pace, self.run):
+            return True
+        self.run.not_checked[self.rule] = "the run was too short for a scheduler's first turn"
+        return False
 
     def _has_waited(self, epochs: int, batches: int, is_final: bool) -> bool:
         trainer = self.run.trainer

@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from lit_guide.callbacks._guard.attributes import own_classes
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._guard.short_run import is_shortened
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.results.monitors import as_number
 from lit_guide.callbacks.checks.results.score_keepers import is_meant_to_last, kept_values, owners
@@ -112,7 +114,8 @@ class RunningTotals:
             return any(_is_among(quotient, scores) for quotient in self._quotients(path))
         mean = self._means[path]
         if mean is not None and _is_among(mean, scores):
-            return True
+            # After short epochs, a window of the latest values may still hold them all.
+            return not (is_shortened(self._run.trainer) and self._is_sliced(path))
         # Training losses are often kept for a plot, so for them only the mean is evidence.
         return (mean is None or activity != "training") and self._is_read_whole(path, activity)
 
@@ -132,13 +135,26 @@ class RunningTotals:
             if not math.isclose(total.end / divisor, added / own_part, rel_tol=1e-4):
                 yield total.end / divisor
 
-    def _is_read_whole(self, path: str, activity: str) -> bool:
-        hook = _CLOSING_HOOKS.get(activity, "on_validation_epoch_end")
+    def _holder(self, path: str) -> tuple[Any, str]:
         prefix, owner = max(
             (pair for pair in owners(self._run) if path.startswith(pair[0])),
             key=lambda pair: len(pair[0]),
         )
-        attribute = re.split(r"[.\[]", path.removeprefix(prefix))[0]
+        return owner, re.split(r"[.\[]", path.removeprefix(prefix))[0]
+
+    def _is_sliced(self, path: str) -> bool:
+        owner, attribute = self._holder(path)
+        members = (member for kind in own_classes([owner]) for member in vars(kind).values())
+        for method in filter(inspect.isfunction, members):
+            steps = list(_instructions(type(owner), method, depth=0))
+            places = (index for index, step in enumerate(steps) if step.argval == attribute)
+            if any(_has_slice(steps[index + 1 : index + 8]) for index in places):
+                return True
+        return False
+
+    def _is_read_whole(self, path: str, activity: str) -> bool:
+        hook = _CLOSING_HOOKS.get(activity, "on_validation_epoch_end")
+        owner, attribute = self._holder(path)
         steps = list(_instructions(type(owner), getattr(type(owner), hook), depth=2))
         logs = any(step.argval in ("log", "log_dict") for step in steps)
         return logs and any(
@@ -174,6 +190,9 @@ def _takes_all(steps: list[dis.Instruction], index: int) -> bool:
         return False
     line = steps[index + 1 : index + 8]
     end = next((i for i, step in enumerate(line) if step.opname.startswith("STORE")), len(line))
-    return not any(
-        "SLICE" in step.opname or isinstance(step.argval, slice) for step in line[:end]
-    ) and not (line and line[0].opname == "LOAD_CONST" and isinstance(line[0].argval, int))
+    is_indexed = line and line[0].opname == "LOAD_CONST" and isinstance(line[0].argval, int)
+    return not (_has_slice(line[:end]) or is_indexed)
+
+
+def _has_slice(steps: list[dis.Instruction]) -> bool:
+    return any("SLICE" in step.opname or isinstance(step.argval, slice) for step in steps)

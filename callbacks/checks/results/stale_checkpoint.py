@@ -9,17 +9,34 @@ from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._guard.short_run import is_shortened
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checkpoint import Checkpoint
 from lit_guide.callbacks.checks.results.monitors import (
     as_number,
     checkpoint_callbacks,
     described,
+    logged_name,
     validates_within_epochs,
+)
+from lit_guide.callbacks.checks.results.save_times import (
+    epochs_after_last_save,
+    saves_between_validations,
 )
 
 # After one epoch without improvement, last.ckpt usually catches up by itself.
 _EPOCHS_TO_WAIT = 2
+_UNSCORED = "Those weights were never scored, so the best checkpoint may not be the best."
+_SAVE_WITH_SCORE = (
+    "let it save right after the score is logged: drop every_n_train_steps, "
+    "train_time_interval and save_on_train_epoch_end, and set the Trainer's "
+    "val_check_interval. For periodic saves, add a ModelCheckpoint without a monitor."
+)
+_DROPS_TRAINING = "Resuming from it, or testing it, silently drops the training since then."
+_KEEP_LAST_APART = (
+    "move save_last=True to a ModelCheckpoint() without a monitor or an interval, or use "
+    "lit_guide's Checkpoint."
+)
 
 
 @dataclass
@@ -58,7 +75,8 @@ class StaleCheckpoint(Check):
         Periodic saves without a monitor, scores that are logged on every step, and lit-guide's
         `Checkpoint`. A monitor with `save_last=True` draws a warning only once last.ckpt has
         missed two epochs in a row, or the end of the run. A periodic last.ckpt that misses the
-        run's last few steps is a hint.
+        run's last few steps is a hint. Under `lit-guide check` the settings are judged, and
+        `save_last=True` with a monitor is a hint.
 
     Known false alarms and misses:
         It misses an old score that is logged again as if it were new, and files that are written
@@ -72,6 +90,7 @@ class StaleCheckpoint(Check):
         super().__init__(run)
         self._savers: list[_Saver] = []
         self._epoch_start = self._longest_epoch = 0
+        self._logged_by_validation: set[str] = set()
 
     @override
     def on_train_start(self) -> None:
@@ -106,17 +125,44 @@ class StaleCheckpoint(Check):
         self._look()
 
     @override
+    def on_eval_end(self) -> None:
+        self._logged_by_validation |= internals.names_in_running_loop(self.run.trainer)
+
+    @override
     def on_train_epoch_end(self) -> None:
         self._look()
         self._longest_epoch = max(self._longest_epoch, self.run.step - self._epoch_start)
 
     @override
     def on_end(self) -> None:
+        if is_shortened(self.run.trainer):
+            self._judge_settings()
         self._look(is_end=True)
         for saver in self._keepers_of_last():
             if lag := self.run.step - saver.last_step:
                 misses_an_epoch = saver.callback.every_n_epochs and lag >= self._longest_epoch
                 self._report_behind(saver, is_hint=not (misses_an_epoch or _was_passed_over(saver)))
+
+    def _judge_settings(self) -> None:
+        """In a shortened run, saves and validations don't fall where they would in the whole."""
+        validated = {logged_name(name) for name in self._logged_by_validation}
+        for callback in (saver.callback for saver in self._savers):
+            name, epochs = described(callback), callback.every_n_epochs
+            if callback.save_last and (lost := epochs_after_last_save(callback, self.run.trainer)):
+                seen = f"{name} saves every {epochs} epochs, so last.ckpt misses the last {lost}."
+                self.report(
+                    "last.ckpt", f"{seen}\n{_DROPS_TRAINING}", _KEEP_LAST_APART, cause="last"
+                )
+            if not callback.monitor or callback.save_top_k in (0, -1):
+                continue
+            occasion = saves_between_validations(callback, self.run.trainer)
+            if occasion and logged_name(callback.monitor) in validated:
+                seen = f"{name} saves {occasion}, and ranks by the validation before."
+                self.report(name, f"{seen}\n{_UNSCORED}", _SAVE_WITH_SCORE, cause="score")
+            elif callback.save_last and epochs == 1:
+                seen = f"{name} rewrites last.ckpt only when {callback.monitor} improves."
+                message = f"{seen}\n{_DROPS_TRAINING}"
+                self.report("last.ckpt", message, _KEEP_LAST_APART, cause="last", severity="hint")
 
     def _look(self, is_end: bool = False) -> None:
         """Checkpoint callbacks run after the guard, so a save shows in the next hook."""
@@ -135,8 +181,16 @@ class StaleCheckpoint(Check):
                 self._check_name_of_last(callback)
             if callback.current_score is not saver.chosen_score:
                 saver.chosen_score = callback.current_score
-                if score is not None and saver.score_step < saved:
+                if score is not None and saver.score_step < saved and self._is_faithful(callback):
                     self._report_old_score(saver, is_end)
+
+    def _is_faithful(self, callback: Any) -> bool:
+        """Whether its saves fall among the validations as they would in the whole run."""
+        trainer = self.run.trainer
+        once_an_epoch = trainer.check_val_every_n_epoch == 1 and not validates_within_epochs(
+            trainer
+        )
+        return not is_shortened(trainer) or bool(callback.every_n_epochs and once_an_epoch)
 
     def _keepers_of_last(self) -> list[_Saver]:
         """Those with a last.ckpt, brought up to date with writes that went round the callback."""
@@ -145,7 +199,8 @@ class StaleCheckpoint(Check):
             if (modified := _modified(saver.callback)) != saver.last_modified:
                 saver.last_step, saver.last_modified = self.run.step, modified
                 saver.epochs_passed_over = 0
-        return keepers if self.run.trainer.is_global_zero else []
+        trainer = self.run.trainer
+        return keepers if trainer.is_global_zero and not is_shortened(trainer) else []
 
     def _report_old_score(self, saver: _Saver, is_end: bool) -> None:
         callback = saver.callback
@@ -154,11 +209,8 @@ class StaleCheckpoint(Check):
         self.report(
             described(callback),
             f"{described(callback)} chose the weights of step {saver.saved_step} on a score from "
-            f"step {saver.score_step}.\nThose weights were never scored, so the best checkpoint "
-            "may not be the best.",
-            "let it save right after the score is logged: drop every_n_train_steps, "
-            "train_time_interval and save_on_train_epoch_end, and set the Trainer's "
-            "val_check_interval. For periodic saves, add a ModelCheckpoint without a monitor.",
+            f"step {saver.score_step}.\n{_UNSCORED}",
+            _SAVE_WITH_SCORE,
             cause="score",
             severity="hint" if is_end and is_runner_up else None,
         )
@@ -169,10 +221,8 @@ class StaleCheckpoint(Check):
         self.report(
             os.path.basename(callback.last_model_path),
             f"last.ckpt holds step {saver.last_step}, while the run is at step {self.run.step}: "
-            f"{described(callback)} rewrites it only when {occasion}.\n"
-            "Resuming from it, or testing it, silently drops the training since then.",
-            "move save_last=True to a ModelCheckpoint() without a monitor or an interval, or use "
-            "lit_guide's Checkpoint.",
+            f"{described(callback)} rewrites it only when {occasion}.\n{_DROPS_TRAINING}",
+            _KEEP_LAST_APART,
             cause="last",
             severity="hint" if is_hint else None,
         )
