@@ -91,6 +91,12 @@ def fit(module, *callbacks, validate=True, ckpt_path=None, **options):
     return trainer
 
 
+def seen_at(hook, read, module=None, **options):
+    seen = []
+    fit(module or Plain(), at(hook, lambda module: seen.append(read(module))), **options)
+    return seen
+
+
 def findings(module, *callbacks, **options):
     """What the two rules of EvalModeAssertion find in a fit, as (rule, severity, where)."""
     guard = Guard(select=["train-mode-in-eval", "grad-in-eval"])

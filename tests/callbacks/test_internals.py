@@ -11,20 +11,16 @@ from torch.utils.data import get_worker_info
 from torchmetrics import MaxMetric, MeanMetric
 
 from lit_guide.callbacks._support import internals
-from tests.callbacks.jobs import Plain, at, fit, loader
+from tests.callbacks import test_loop_internals
+from tests.callbacks.jobs import Plain, at, fit, loader, seen_at
 from tests.helpers import quiet_trainer
-
-
-def seen_at(hook, read, module=None, **options):
-    seen = []
-    fit(module or Plain(), at(hook, lambda module: seen.append(read(module))), **options)
-    return seen
 
 
 def test_each_function_has_a_test():
     functions = inspect.getmembers(internals, inspect.isfunction)
     names = [name for name, function in functions if function.__module__ == internals.__name__]
-    assert [name for name in names if f"test_{name}" not in globals()] == []
+    tests = {*globals(), *vars(test_loop_internals)}
+    assert [name for name in names if f"test_{name}" not in tests] == []
 
 
 def test_running_hook():

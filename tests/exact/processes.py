@@ -24,7 +24,7 @@ _CONTEXT.set_forkserver_preload(
 SECONDS = 120
 
 
-def _free_port():
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
@@ -48,7 +48,7 @@ def _main(function, arguments, variables, folder, rank):
 @contextmanager
 def started(folder, ranks, function, *arguments, **variables):
     """Starts a process per rank, as a cluster's launcher would. None outlives the block."""
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port()), **variables}
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), **variables}
     processes = []
     for rank in range(ranks):
         own = dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))

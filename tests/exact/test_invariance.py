@@ -67,9 +67,15 @@ def test_any_split_of_a_batch_gives_a_plain_loops_weights(ranks, batch_size, acc
         torch.testing.assert_close(found, expected, rtol=0, atol=2e-6)
 
 
+class Auroc(MulticlassAUROC):
+    def update(self, logits, labels):
+        # Left alone, it takes a batch of logits between 0 and 1 for probabilities.
+        super().update(logits.softmax(1), labels)
+
+
 class WithListMetric(ClassificationModule):
     def configure_metrics(self):
-        return {**super().configure_metrics(), "auroc": MulticlassAUROC(3)}
+        return {**super().configure_metrics(), "auroc": Auroc(3)}
 
 
 class Correlated(RegressionModule):

@@ -1,5 +1,6 @@
 import contextlib
 import random
+import shutil
 from functools import partial
 
 import lightning.pytorch as pl
@@ -23,7 +24,7 @@ from tests.exact.jobs import (
     assert_same_run,
     crash,
 )
-from tests.helpers import blobs, mlp, needs_cuda, quiet_trainer, weights
+from tests.helpers import REPOSITORY, blobs, mlp, needs_cuda, quiet_trainer, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:No positive samples", "ignore:No negative samples")
 
@@ -271,3 +272,14 @@ def test_a_plain_module_gets_its_data_in_order(number, outside, tmp_path):
 
     fit("run", AtBatch(number, crash))
     assert torch.equal(fit("run", ckpt_path="last"), fit("unbroken"))
+
+
+def test_a_format_1_file_from_inside_an_accumulation_window_resumes(tmp_path):
+    # last.ckpt of this job, asked to stop at batch 9. It is never written again.
+    job = JOBS["accumulation"]
+    shutil.copy(REPOSITORY / "tests/fixtures/format_1_mid_epoch.ckpt", tmp_path / "last.ckpt")
+    resumed, unbroken = job.run(tmp_path, ckpt_path="last"), job.run(tmp_path / "unbroken")
+    assert min(step for step, _ in resumed.logger.rows) > 1
+    # Another machine wrote it. Adam magnifies the rounding in a bias that BatchNorm cancels.
+    found, expected = (run.lightning_module.model[-1].weight for run in (resumed, unbroken))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)

@@ -23,16 +23,21 @@ def wait_for(path):
         time.sleep(0.01)
 
 
-def pause(trainer):
+class Pause(AtBatch):
     """Holds the run until the test has sent its signal."""
-    trainer.strategy.barrier()
-    Path("paused").touch()
-    wait_for(Path("go"))
+
+    def __init__(self, batch: int | None):
+        super().__init__(batch, self.wait)
+
+    def wait(self, trainer):
+        trainer.strategy.barrier()
+        Path("paused").touch()
+        wait_for(Path("go"))
 
 
 def train(folder, pause_at=None, workers=0, every_n_steps=None, ckpt_path="last"):
     job = Job(46, module={"accumulate": 2, "scheduler": PLATEAU}, data={"num_workers": workers})
-    callbacks = [AtBatch(pause_at, pause)]
+    callbacks = [Pause(pause_at)]
     options = {"every_n_steps": every_n_steps, **processes.on_ranks()}
     trainer = job.run(folder, callbacks, ckpt_path=ckpt_path, **options)
     return outcome(trainer) | {"scores": dict(trainer.callback_metrics)}
@@ -128,7 +133,7 @@ def train_until_file_size(limit, batch, kills):
     job.run("run", [AtBatch(batch, limit_files)], **processes.on_ranks())
 
 
-@pytest.mark.parametrize(("limit", "batch"), [(6000, 15), (14000, 24), (20000, 12)])
+@pytest.mark.parametrize(("limit", "batch"), [(6000, 15), (14000, 24), (9000, 12)])
 def test_a_kill_in_mid_save_leaves_the_earlier_files(limit, batch, tmp_path):
     with processes.started(tmp_path, 1, train_until_file_size, limit, batch, True) as running:
         assert processes.statuses(running) == [-signal.SIGXFSZ]
@@ -149,3 +154,25 @@ def test_a_full_disk_stops_every_rank_and_keeps_the_earlier_files(ranks, tmp_pat
     assert torch.isfinite(
         read_checkpoint(tmp_path / "run/best.ckpt")["state_dict"]["average"]
     ).all()
+
+
+def train_into_a_read_only_folder():
+    def lock(trainer):
+        os.chmod("run", 0o555)
+        if os.getuid() == 0:
+            # Permissions don't bind root.
+            os.seteuid(65534)
+
+    try:
+        Job().run("run", [AtBatch(8, lock)])
+    except OSError as error:
+        return str(error)
+    finally:
+        os.seteuid(os.getuid())
+        os.chmod("run", 0o755)
+
+
+def test_a_read_only_folder_is_an_error_and_keeps_the_earlier_files(tmp_path):
+    (message,) = processes.run(tmp_path, 1, train_into_a_read_only_folder)
+    assert "last.ckpt: Permission denied" in message
+    assert read_checkpoint(tmp_path / "run/last.ckpt")["global_step"] == 7
