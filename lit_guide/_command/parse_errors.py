@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 
 from lit_guide.callbacks._support.errors import suggestion
 
+DECIMAL_COMMA = re.compile(r"[-+]?\d+(\.\d{3})*,\d+([eE][-+]?\d+)?")
 _SECTIONS = ("model", "data", "trainer", "seed_everything", "ckpt_path", "config")
 
 
@@ -92,13 +93,22 @@ def _wrong_encoding(message: str) -> str | None:
     return "The file that it names isn't UTF-8 text. Save it as UTF-8." if is_wrong else None
 
 
+def _wrong_length(message: str) -> str | None:
+    found = re.search(r"Expected a tuple with (\d+) elements\. Got value: (\[.*?\])", message)
+    return found and (
+        f"{found[2][:80]} is not valid. Give {found[1]} values, and write decimals with a point."
+    )
+
+
 def _wrong_type(message: str) -> str | None:
     kinds = re.findall(r"Expected an? (?:<class '(\w+)'>|typing\.Literal\[(.+?)\])", message)
     allowed = [name or choices for name, choices in kinds if name != "NoneType"]
-    value = re.search(r"(?:Given|Got) value: (.*)", message)
+    value = re.search(r"(?:Given|Got) value: (.*?)(?:\. Got value: .*)?$", message, re.MULTILINE)
     if not allowed or value is None:
         return None
-    advice = " Write decimals with a point." if re.fullmatch(r"-?\d+,\d+", value[1]) else ""
+    advice = " Write decimals with a point." if DECIMAL_COMMA.fullmatch(value[1]) else ""
+    if "tuple" in allowed and value[1].startswith("("):
+        advice = " Write it in square brackets."
     return f"{value[1][:80]} is not valid. Expected {' or '.join(dict.fromkeys(allowed))}.{advice}"
 
 
@@ -108,6 +118,7 @@ _EXPLAINERS: tuple[Callable[[str], str | None], ...] = (
     _unknown_key,
     _unknown_class,
     _missing_argument,
+    _wrong_length,
     _wrong_type,
 )
 

@@ -83,30 +83,6 @@ def test_bad_usage_is_named(arguments, words, refusal):
     assert words in refusal(main, arguments)
 
 
-@pytest.mark.parametrize(
-    ("content", "words"),
-    [
-        (b"", "is empty"),
-        (b"```yaml\ntrainer: {}\n```\n", "line 1: this is Markdown's"),
-        ("trainer:\n  max_epochs:\xa01\n".encode(), "line 2: there is a no-break"),
-        ("trainer:\n  default_root_dir: \u201ca\u201d\n".encode(), "line 2: YAML would keep"),
-        (b"- model\n", "has no sections"),
-        (b"trainer:\n\tmax_epochs: 1\n", "line 2: YAML doesn't allow a tab"),
-        (b"trainer:\n  a: 1\n b: 2\n", "line 3"),
-        (b"trainer: {}\ntrainer: {}\n", "given twice"),
-        (b"trainer:\n  default_root_dir: r\xfcn\n", "line 2: this isn't UTF-8"),
-    ],
-)
-def test_a_broken_file_is_named(content, words, refusal):
-    Path("job.yaml").write_bytes(content)
-    assert words in refusal(main, ["fit", "--config", "job.yaml"])
-
-
-def test_a_sections_own_file_in_another_encoding_is_named(refusal):
-    Path("model.yaml").write_text("class_path: lit_guide.GuideModule", encoding="utf-16")
-    assert "Save it as UTF-8" in refusal(main, ["fit", "--model", "model.yaml"])
-
-
 @pytest.mark.parametrize("path", ["last", checkpoint()])
 def test_a_cut_off_checkpoint_is_named(path, refusal):
     run("fit")

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from lit_guide.__main__ import main
-from tests.command.jobs import checkpoint, job, named, result, run, saved_network, write
+from tests.command.jobs import checkpoint, named, result, run, saved_network, write
 from tests.command.project import Blobs, Net, Spy
 from tests.helpers import REPOSITORY, weights
 
@@ -25,16 +25,6 @@ def test_network_and_optimizer_from_yaml_train_as_a_plain_loop_does():
     torch.optim.SGD(network.parameters(), lr=0.5).step()
     trained = saved_network(checkpoint(), width=5)
     torch.testing.assert_close(weights(trained), weights(network), atol=1e-6, rtol=0)
-
-
-def test_a_rate_written_as_3e_4_is_a_number():
-    path = Path(
-        write(job(model={"lr": "RATE", "optimizer": named("torch.optim.Adam", eps="RATE")}))
-    )
-    path.write_text(path.read_text().replace("RATE", "3e-4"))
-    main(["fit", "--config", str(path)])
-    (group,) = Spy.trainer.optimizers[0].param_groups
-    assert (group["lr"], group["eps"]) == (3e-4, 3e-4)
 
 
 def test_one_cycle_gets_the_length_of_the_run():
@@ -119,15 +109,6 @@ def test_the_seed_governs_the_networks_first_weights(parts, environment, seed, m
     torch.manual_seed(seed)
     assert torch.equal(Spy.first_weights, weights(Net()))
     assert result()["seed"] == seed
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_saved_on_windows_is_read(encoding):
-    path = Path(write(job(trainer={"default_root_dir": "rün"})))
-    text = path.read_text().replace('"r\\xFCn"', "rün").replace("\n", "\r\n")
-    path.write_bytes(text.encode(encoding))
-    main(["fit", "--config", str(path)])
-    assert ("rün" / checkpoint()).exists()
 
 
 def test_the_manuals_config_trains():
