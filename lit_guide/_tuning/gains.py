@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 
 @dataclass(frozen=True)
 class Gain:
@@ -32,7 +34,7 @@ def paired_gain(before: Sequence[float], after: Sequence[float]) -> Gain:
     logs = sorted(math.log(old / new) for old, new in zip(before, after, strict=True))
     cut = len(logs) // 7
     kept = logs[cut : len(logs) - cut]
-    spread = statistics.stdev([kept[0]] * cut + kept + [kept[-1]] * cut)
+    spread = float(np.std([kept[0]] * cut + kept + [kept[-1]] * cut, ddof=1))
     error = spread * math.sqrt((len(logs) - 1) / (len(kept) * (len(kept) - 1)))
     return _around(math.exp(statistics.fmean(kept)), _student_t(len(kept) - 1) * error)
 
