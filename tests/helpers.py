@@ -53,8 +53,14 @@ def weights(module):
     return torch.cat([value.detach().double().flatten() for value in module.state_dict().values()])
 
 
+def process_environment():
+    """Lets a process import these helpers, and keeps the Lightning that `make test-lowest` set."""
+    path = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+
+
 def run_python(*arguments, timeout=240):
     """Runs Python in a real process, which can import these helpers."""
-    environment = {**os.environ, "PYTHONPATH": str(REPOSITORY), "OMP_NUM_THREADS": "1"}
+    environment = process_environment()
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment)
