@@ -34,6 +34,19 @@ def length(source: Any) -> int | None:
         return None
 
 
+def check_stackable(split: str, source: Any) -> None:
+    """torch's collation turns a sample's list into a list of batches, which no model expects."""
+    has_no_format = (
+        hasattr(source, "with_format") and getattr(source, "format", {}).get("type", "") is None
+    )
+    for name, value in source[0].items() if has_no_format else ():
+        if isinstance(value, list) and value and not isinstance(value[0], str | dict):
+            raise InputError(
+                f"The {split} dataset gives its column {name!r} as lists. Pass "
+                "dataset.with_format('torch'), or a collate_fn that pads and stacks them."
+            )
+
+
 def _is_dataset(item: Any) -> bool:
     # Hugging Face's datasets don't inherit from torch's, but have `__getitems__`.
     return isinstance(item, Dataset) or hasattr(item, "__getitems__")

@@ -32,7 +32,12 @@ class Splits:
 
     def datasets(self, split: str) -> list[Any]:
         if split not in self._loaded:
-            self._loaded[split] = sources.checked(split, self._data.load(split))
+            data = self._data
+            loaded = sources.checked(split, data.load(split))
+            if not (data.collate_fn or data.train_transform or data.eval_transform):
+                for source in loaded:
+                    sources.check_stackable(split, source)
+            self._loaded[split] = loaded
         return self._loaded[split]
 
     def require(self, split: str) -> list[Any]:
