@@ -58,7 +58,10 @@ def test_best_after_a_run_without_validation_points_to_last(refusal):
     assert "--ckpt_path last" in refusal(run, "test", "--ckpt_path", "best")
 
 
-def test_last_starts_fresh_and_then_resumes_in_the_same_folder(capsys):
+def test_last_starts_fresh_and_then_resumes_in_the_same_folder(capsys, monkeypatch):
+    # Without TensorBoard, the default logger is the one that deletes the file it finds.
+    connector = "lightning.pytorch.trainer.connectors.logger_connector.logger_connector"
+    monkeypatch.setattr(f"{connector}._TENSORBOARD_AVAILABLE", False)
     run("fit", "--ckpt_path", "last")
     assert "starts fresh" in capsys.readouterr().out
     stopped = weights(saved_network(checkpoint()))

@@ -15,7 +15,7 @@ from tests.command.jobs import checkpoint, job, named, write
 from tests.exact import processes
 from tests.exact.jobs import differences
 from tests.exact.test_signals import wait_for
-from tests.helpers import REPOSITORY
+from tests.helpers import process_environment
 
 pytestmark = pytest.mark.slow
 FIT = ["-m", "lit_guide", "fit", "--config", "job.yaml", "--ckpt_path", "last"]
@@ -23,7 +23,7 @@ FIT = ["-m", "lit_guide", "fit", "--config", "job.yaml", "--ckpt_path", "last"]
 
 @contextmanager
 def launched(*arguments):
-    environment = {**os.environ, "PYTHONPATH": str(REPOSITORY), "OMP_NUM_THREADS": "1"}
+    environment = process_environment()
     with open("output_0.txt", "a") as output:
         process = subprocess.Popen(
             [sys.executable, *arguments],

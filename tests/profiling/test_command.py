@@ -15,6 +15,7 @@ from lit_guide.__main__ import main
 from lit_guide._profiling.internals import compilations
 from tests.command.jobs import job, named, write
 from tests.command.project import Spy
+from tests.helpers import process_environment
 from tests.profiling.conftest import Report, own, plain_job, trace_names
 
 
@@ -149,7 +150,7 @@ def test_in_a_process_of_its_own_a_loader_with_a_worker_is_blamed():
     )
     config = plain_job() | {"data": named("slow.SlowData", batches=40, workers=1)}
     command = [sys.executable, "-m", "lit_guide", "profile", "--config", write(config), "--steps=5"]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    environment = process_environment()
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
     assert "profiler_start" not in done.stderr
