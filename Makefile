@@ -1,11 +1,20 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 READY := .venv/.ready
+LOWEST := $(shell sed -n 's/.*"lightning>=\([0-9.]*\).*/\1/p' pyproject.toml)
+LOWEST_FOLDER := .venv-lightning-$(LOWEST)
 
-.PHONY: test demo lint format docs benchmark ecosystem
+.PHONY: test test-quick test-lowest demo lint format docs benchmark ecosystem
 
 test: lint
 	$(BIN)/pytest -n 2
+
+test-quick: $(READY)
+	$(BIN)/pytest -n 2 -m "not slow"
+
+# The lowest Lightning that pyproject.toml admits, ahead of the pinned one on the path.
+test-lowest: $(READY) $(LOWEST_FOLDER)/.ready
+	PYTHONPATH="$(CURDIR)/$(LOWEST_FOLDER)" $(BIN)/pytest -n 2
 
 demo: $(READY)
 	@$(BIN)/lit-guide demo
@@ -34,6 +43,11 @@ $(READY): requirements.txt pyproject.toml
 	$(BIN)/pip install --quiet "$$(grep '^torch==' requirements.txt)"
 	$(BIN)/pip install --quiet -r requirements.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+$(LOWEST_FOLDER)/.ready: | $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(LOWEST_FOLDER) \
+		lightning==$(LOWEST) pytorch-lightning==$(LOWEST)
 	touch $@
 
 .venv-ecosystem/.ready: ecosystem/requirements.txt pyproject.toml
