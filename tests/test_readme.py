@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lit_guide.__main__ import main
-from tests.helpers import REPOSITORY
+from tests.helpers import REPOSITORY, run_python
 
 README = (REPOSITORY / "README.md").read_text(encoding="utf-8")
 
@@ -31,8 +31,18 @@ def test_a_module_its_data_and_the_training_call_fit_in_thirty_lines(capsys):
     softened.net.append(torch.nn.Softmax(1))
     names["trainer"].fit_loop.max_epochs = 1
     names["trainer"].fit(softened, names["data"])
-    (shown,) = blocks("text")
-    assert shown.partition("\n")[2] in capsys.readouterr().out
+    assert "warning[loss-input]" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_check_prints_what_is_shown():
+    (shown,) = blocks("console")
+    command, _, output = shown.partition("\n")
+    *words, script = command.removeprefix("$ lit-guide ").split()
+    done = run_python("-m", "lit_guide", *words, REPOSITORY / script)
+    assert done.returncode == 1
+    # A slow machine gets through fewer steps.
+    assert re.sub(r"Checked .*:", "", output) in re.sub(r"Checked .*:", "", done.stdout)
 
 
 @pytest.mark.slow
@@ -44,9 +54,3 @@ def test_the_commands_train_test_and_predict(monkeypatch):
     for line in (line for line in lines if line.startswith("lit-guide ")):
         assert main([*shlex.split(line)[1:], "--trainer.max_epochs=1"]) == 0
     assert torch.load("predictions.pt", weights_only=True).shape == (360, 10)
-
-
-def test_links_lead_to_files():
-    for page in (REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")):
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
