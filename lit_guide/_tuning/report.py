@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ class Tuning:
     overlay: dict[str, Any]
     adopted: tuple[str, ...]
     gain: Gain | None
-    rows: tuple[Row, ...]
+    rows: tuple[Row, ...] = field(repr=False)
     conditions: str
 
     @property
@@ -54,7 +54,8 @@ def print_table(tuning: Tuning) -> None:
     for row in tuning.rows:
         table.add_row(*map(_printable, _cells(row)), style="bold" if row.is_adopted else None)
     # A log file has no width, and a verdict should stay on one line there.
-    console = Console(width=None if sys.stdout.isatty() else 400, highlight=False)
+    width = None if sys.stdout.isatty() else 400
+    console = Console(width=width, highlight=False, force_jupyter=False)
     with console.capture() as drawn:
         console.print(table)
     print("\n".join(line.rstrip() for line in drawn.get().splitlines()))

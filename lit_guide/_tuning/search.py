@@ -1,6 +1,6 @@
 """Decides what to try next, and what to adopt."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lit_guide._tuning.gains import Gain
@@ -10,6 +10,8 @@ from lit_guide._tuning.techniques import Offer, Setting, Technique, label
 
 # Two processes of one job differ by about this much, however long they are timed.
 _LEAST_GAIN = 1.02
+# A control whose range is wider than this.
+_NOISY = 1.3
 # Shares of the budget: for the turns of one comparison, and kept back for the confirmation.
 _COMPARISON_SHARE, _RESERVED_SHARE = 1 / 30, 0.15
 
@@ -48,6 +50,8 @@ class Search:
         self._lab, self._budget_seconds, self._devices = lab, budget_seconds, devices
         self._allow_nondeterminism, self._announce = allow_nondeterminism, announce
         self._least = _LEAST_GAIN
+        self._ran_out_of_time = False
+        # The rows that led to what is chosen.
         self._steps: list[Row] = []
         self.rows: list[Row] = []
         self.chosen: Setting = ()
@@ -68,6 +72,14 @@ class Search:
             row.is_adopted, row.verdict = True, "adopted"
         skipped = ((family, offer) for family, offer in offers if isinstance(offer, str))
         self.rows += [Row(family, f"not tried: {reason}") for family, reason in skipped]
+
+    def advice(self) -> Iterator[str]:
+        """Why another run might find more."""
+        control = self.rows[0].measurement
+        if control is not None and control.gain.high > _NOISY * control.gain.low:
+            yield "The timings were noisy, which hides gains. Tune again while the machine is idle."
+        if any(row.verdict == _verdict(OutOfTime()) for row in self.rows):
+            yield "A larger budget would let the remaining trials finish."
 
     def _control(self) -> None:
         row = self._measure((), (), "the job", share=0.5)

@@ -69,7 +69,7 @@ def run_tuning(request: Request, started: float) -> report.Tuning:
     """`started` is when the budget began, by `time.monotonic`."""
     config = _parse(request.args)
     # A little is left for ending the trials and writing the files.
-    deadline = started + request.budget_seconds - min(2, request.budget_seconds / 20)
+    deadline = started + request.budget_seconds - min(4, request.budget_seconds / 20)
     lab = Lab(partial(Trial, request.args, config), deadline)
     with progress(started, request.budget_seconds) as announce, closing(lab):
         announce("starting the job")
@@ -89,8 +89,8 @@ def run_tuning(request: Request, started: float) -> report.Tuning:
         + (f", on one of the job's {devices} devices." if devices > 1 else "."),
     )
     report.print_table(tuning)
-    if any(str(OutOfTime()) in row.verdict for row in tuning.rows):
-        print("A larger budget would let the remaining trials finish.")
+    for advice in search.advice():
+        print(advice)
     if request.out is not None:
         report.replace_file(request.out, report.overlay_text(tuning).encode())
     if request.chart is not None:

@@ -46,7 +46,7 @@ class Machine:
         lab.close()
         assert self.running == 0
         self.rows = {row.technique: row for row in search.rows}
-        self.gain = search.gain
+        self.gain, self.advice = search.gain, " ".join(search.advice())
         return [technique.label for technique in search.chosen]
 
 

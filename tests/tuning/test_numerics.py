@@ -11,10 +11,11 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
 from lit_guide._tuning import internals
-from lit_guide._tuning.first_step import FirstStepRecorder
+from lit_guide._tuning.first_step import FirstStepRecorder, NoDropout
 from lit_guide._tuning.numerics import FirstStep, disagreement
 from tests.command.project import PlainModule
 from tests.helpers import blobs, mlp, quiet_trainer
+from tests.tuning.project import DropsEverywhere
 
 
 def step(loss=2.0, scale=1.0, small=0.005):
@@ -81,6 +82,17 @@ def test_keep_going_trains_past_either_limit(limits):
     trainer = quiet_trainer(callbacks=[UntilStep20()], **limits)
     trainer.fit(PlainModule(mlp()), DataLoader(blobs(), 8))
     assert trainer.global_step == 20
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_code_still_compiles_whole_with_dropout_off():
+    # Code that fell back to eager would pass every check.
+    network, images = DropsEverywhere(), torch.randn(2, 3, 8, 8)
+    with NoDropout():
+        torch.manual_seed(0)
+        compiled = torch.compile(network, backend="eager", fullgraph=True)(images)
+    torch.manual_seed(0)
+    torch.testing.assert_close(compiled, network.eval()(images))
 
 
 def test_inductor_is_told_to_draw_like_eager_code_for_a_while():

@@ -64,6 +64,13 @@ def test_spare_time_goes_to_a_large_gain_that_heavy_noise_hides():
     assert sum(machine.search("a") == ["a"] for machine in machines) >= 18
 
 
+@pytest.mark.parametrize(("noise", "is_named"), [(0.02, False), (0.8, True)])
+def test_a_noisy_machine_is_named(noise, is_named):
+    machine = Machine({"a": 1}, noise)
+    machine.search("a")
+    assert ("noisy" in machine.advice) == is_named
+
+
 def test_a_process_that_was_lucky_is_not_confirmed():
     machine = Machine(lambda labels, number: 1.2 if labels and number == 1 else 1, noise=0.001)
     assert (machine.search("a"), machine.gain) == ([], None)
@@ -158,4 +165,5 @@ def test_the_budget_ends_the_trials_and_keeps_what_was_found(budget):
     machine = Machine({"a": 2, "b": 1, "c": 1, "d": 1, "compile": 2})
     assert machine.search("a", "b", "c", "d", "compile", budget=budget) == ["a"]
     assert machine.now <= budget
+    assert "larger budget" in machine.advice
     assert machine.rows["a + compile"].verdict == "cut short: the time budget ran out"
