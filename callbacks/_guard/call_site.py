@@ -4,7 +4,7 @@ import dis
 import os
 import sys
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 
 FRAMEWORK = ("lightning.", "pytorch_lightning.", "lit_guide.")
 _LIBRARIES = (*FRAMEWORK, "torch.", "contextlib")
@@ -49,9 +49,18 @@ def calling_line() -> str:
     return "an unknown line" if frame is None else _describe(frame)
 
 
+def describe_line(code: CodeType, line: int) -> str:
+    """Returns "model.py:12, in forward", or in a notebook "cell In[3], line 12, in forward"."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    # A cell's file name is a hash that its user never sees. IPython's tracebacks ask the same way.
+    name_cell = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)
+    if cell := name_cell(code.co_filename):
+        return f"cell {cell[1]}, line {line}, in {code.co_name}"
+    return f"{os.path.basename(code.co_filename)}:{line}, in {code.co_name}"
+
+
 def _describe(frame: FrameType) -> str:
-    code = frame.f_code
-    return f"{os.path.basename(code.co_filename)}:{frame.f_lineno}, in {code.co_name}"
+    return describe_line(frame.f_code, frame.f_lineno)
 
 
 def _discards(instruction: dis.Instruction) -> bool:

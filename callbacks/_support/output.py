@@ -1,6 +1,7 @@
 """Printing beside a progress bar."""
 
 import sys
+from typing import Any, TextIO
 
 from lightning.pytorch import Trainer
 from tqdm import tqdm
@@ -10,11 +11,20 @@ def say(trainer: Trainer, text: str) -> None:
     """Prints plain text once per run, above whichever progress bar is showing."""
     if not trainer.is_global_zero:
         return
+    stream = _stdout()
     # A narrow encoding, such as a redirected Windows console, must not end a run.
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    # tqdm lifts its own bars first. Rich's bar captures sys.stdout and does the same.
-    tqdm.write(text.encode(encoding, errors="replace").decode(encoding), file=sys.stdout)
-    sys.stdout.flush()
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    lines = f"{text}\n".encode(encoding, errors="replace").decode(encoding)
+    # tqdm lifts its own bars first. Rich's bar captures sys.stdout and does the same, but in a
+    # notebook it recurses without end on a write that stops in mid-line.
+    tqdm.write(lines, file=stream, end="")
+    stream.flush()
+
+
+def _stdout() -> TextIO:
+    """In a notebook, Rich's bar would fold our lines and put each print in a box of its own."""
+    captured: Any = getattr(sys.stdout, "rich_proxied_file", None)
+    return captured if type(captured).__module__.startswith("ipykernel.") else sys.stdout
 
 
 def counted(number: int, noun: str) -> str:

@@ -1,7 +1,6 @@
 """Finds the tensor behind a device error, from the frames of its traceback."""
 
 import dis
-import os
 from collections import Counter
 from dataclasses import dataclass
 from types import TracebackType
@@ -19,6 +18,7 @@ from lit_guide.callbacks._guard.attributes import (
     is_tensor,
     named_parts,
 )
+from lit_guide.callbacks._guard.call_site import describe_line
 from lit_guide.callbacks._guard.run import Run
 
 Kind = Literal["attribute", "layer", "registered", "other"]
@@ -50,8 +50,7 @@ def failing_line(error: BaseException) -> str:
     """The user's innermost line, as "model.py:12, in forward"."""
     entries = _entries(error)
     entry = next((entry for entry in entries if _is_users(entry)), entries[0])
-    code = entry.tb_frame.f_code
-    return f"{os.path.basename(code.co_filename)}:{entry.tb_lineno}, in {code.co_name}"
+    return describe_line(entry.tb_frame.f_code, entry.tb_lineno)
 
 
 def find_misplaced(run: Run, error: BaseException, device: torch.device) -> Misplaced | None:
