@@ -58,9 +58,8 @@ class UnloadableCheckpoint(Check):
         strategy = self.run.trainer.strategy
         writer = strategy.checkpoint_io
         writer = getattr(writer, "checkpoint_io", None) or writer
-        if self.run.is_sharded or not type(writer).save_checkpoint.__module__.startswith(
-            _LIGHTNING
-        ):
+        home = type(writer).save_checkpoint.__module__
+        if self.run.is_sharded or not home.startswith((*_LIGHTNING, "lit_guide.callbacks.")):
             self.cannot_run("checkpoints aren't written by torch.save")
             return
         # A callback's hook comes before the module's, and not at all with `save_weights_only`.

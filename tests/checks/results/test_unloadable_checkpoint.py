@@ -16,7 +16,7 @@ from pytorch_lightning.demos.boring_classes import BoringModel
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lit_guide import GuideModule
+from lit_guide import ClassificationModule, GuideModule
 from lit_guide.callbacks import Guard
 from lit_guide.callbacks.checks.results.safe_loading import refused_values
 from tests.checks.jobs import Job, assert_named, assert_sound, run_job
@@ -134,6 +134,15 @@ def test_a_guide_module_with_any_hyperparameters_is_sound():
     trainer = quiet_trainer(callbacks=[guard, ModelCheckpoint()], enable_checkpointing=True)
     trainer.fit(Guided(Path("data"), Size.SMALL), DataLoader(blobs(), batch_size=8))
     assert not guard.findings
+
+
+def test_files_that_our_own_checkpoint_writes_are_checked():
+    module = ClassificationModule(mlp(), 3, guard=False)
+    module.on_save_checkpoint = lambda checkpoint: checkpoint.update(folder=Path("data"))
+    guard = Guard(select=[RULE])
+    trainer = quiet_trainer(callbacks=[guard], enable_checkpointing=True)
+    trainer.fit(module, DataLoader(blobs(), batch_size=8))
+    assert [finding.where for finding in guard.findings] == ["folder"]
 
 
 def test_the_older_namespace_is_checked_too():
