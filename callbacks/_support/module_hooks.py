@@ -1,6 +1,5 @@
 """Watching every module call without attaching anything to the modules."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,6 +11,8 @@ from torch.nn.modules.module import (
     register_module_forward_hook,
     register_module_forward_pre_hook,
 )
+
+from lit_guide.callbacks._support.quiet import ignoring
 
 
 def is_capturing() -> bool:
@@ -70,7 +71,8 @@ class ModuleHooks:
             self._slots.append((handle.hooks_dict_ref(), handle.id, hook))
         self._handles = handles
         self.switch_off()
-        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+        self._quiet = ExitStack()
+        self._quiet.enter_context(ignoring(r"Using `torch.compile\(module\)` when there are glob"))
 
     def switch_on(self) -> None:
         for hooks, key, hook in self._slots:
@@ -81,6 +83,7 @@ class ModuleHooks:
             hooks.pop(key, None)
 
     def remove(self) -> None:
+        self._quiet.close()
         for handle in self._handles:
             handle.remove()
             # torch's handle forgets this entry.
