@@ -2,11 +2,13 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from lit_guide.callbacks._guard.attributes import fields_of
 
 _DEEPEST = 6
 
@@ -43,6 +45,11 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor], depth: int = 0) 
     if isinstance(value, Mapping) and not hasattr(value, "__setitem__"):
         return parts
     duplicate: Any = copy.copy(value)
+    if isinstance(value, Mapping):
+        # A mapping that keeps its items in an attribute shares that with its shallow copy.
+        for name, field in fields_of(duplicate).items():
+            if field is not duplicate and isinstance(field, MutableMapping | list):
+                object.__setattr__(duplicate, name, copy.copy(field))
     for key, part in parts.items():
         if isinstance(value, Mapping):
             duplicate[key] = part
