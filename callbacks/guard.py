@@ -53,7 +53,9 @@ class Guard(CheckRunner):
         found = self.findings[self._findings_before_run :]
         if self._is_silent or (not found and stage != "fit"):
             return
-        lines = [f"Guard: {counted(len(found), 'finding') if found else 'no findings'}."]
+        # A mistake that an earlier run named isn't named again, though it may still be there.
+        noun = "new finding" if self._findings_before_run else "finding"
+        lines = [f"Guard: {counted(len(found), noun) if found else f'no {noun}s'}."]
         for finding in found:
             # Hints were held back until now; the rest have been shown in full.
             headline = f"{finding.severity}[{finding.rule}] {finding.where}"

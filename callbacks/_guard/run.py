@@ -168,6 +168,7 @@ class Run:
 
     def _warn_of_failure(self, rule: str, error: Exception) -> None:
         self._guard.failed_checks.append(rule)
+        self.not_checked[rule] = "the check broke"
         warnings.warn(
             f"The check {rule} failed with {error!r} and is off for this run. "
             "Training is not affected. Please report this to lit-guide.",

@@ -1,9 +1,10 @@
 """Finds the checks, and turns `select` and `ignore` into those to run."""
 
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 from lit_guide.callbacks import checks
 from lit_guide.callbacks._guard.check import Check
@@ -25,9 +26,9 @@ def choose_rules(select: Sequence[str] | None, ignore: Sequence[str]) -> dict[st
     """Returns each rule to run, with the globs of the modules that it should let pass."""
     chosen: dict[str, list[str]] = {
         known_rule("select", rule): []
-        for rule in (all_checks() if select is None else _as_list(select))
+        for rule in (all_checks() if select is None else _as_list("select", select))
     }
-    for entry in _as_list(ignore):
+    for entry in _as_list("ignore", ignore):
         rule, _, glob = entry.partition(":")
         known_rule("ignore", rule)
         if not glob:
@@ -37,8 +38,16 @@ def choose_rules(select: Sequence[str] | None, ignore: Sequence[str]) -> dict[st
     return chosen
 
 
-def _as_list(entries: Sequence[str]) -> list[str]:
-    return [entries] if isinstance(entries, str) else list(entries)
+def _as_list(argument: str, entries: Any) -> list[str]:
+    if entries is None:
+        return []
+    is_several = isinstance(entries, Iterable) and not isinstance(entries, str)
+    listed = list(entries) if is_several else [entries]
+    if not all(isinstance(entry, str) for entry in listed):
+        raise InputError(
+            f'{argument}={entries!r} is not valid. List ids of rules, such as ["grad-in-eval"].'
+        )
+    return listed
 
 
 def known_rule(argument: str, rule: str) -> str:

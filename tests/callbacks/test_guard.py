@@ -65,6 +65,14 @@ def test_a_later_run_does_not_repeat_a_finding(capsys):
     assert len(guard.findings) == capsys.readouterr().out.count("Fix:") == 1
 
 
+def test_a_later_fit_with_the_same_mistake_is_not_called_clean(capsys):
+    guard = Guard(select=[MODE])
+    fit(Faulty(), guard)
+    capsys.readouterr()
+    fit(Faulty(), guard)
+    assert capsys.readouterr().out == "Guard: no new findings.\n"
+
+
 def test_a_hint_waits_for_the_closing_summary_and_never_raises(capsys):
     probe = at("on_train_start", lambda module: module(torch.ones(2, 4)).shape)
     fit(Plain(), probe, Guard(raise_on="warning", select=[GRAD]))
@@ -84,6 +92,7 @@ def test_a_sound_run_gets_one_line(capsys):
         ({"select": []}, {}),
         ({"select": [GRAD]}, {GRAD: "Faulty"}),
         ({"ignore": [MODE]}, {GRAD: "Faulty"}),
+        ({"select": [GRAD], "ignore": None}, {GRAD: "Faulty"}),
         ({"ignore": MODE}, {GRAD: "Faulty"}),
         ({"ignore": [GRAD, f"{MODE}:net.encoder"]}, {MODE: "net.head.2"}),
         ({"ignore": [GRAD, f"{MODE}:net.enc"]}, {MODE: "net.encoder.2"}),
@@ -101,6 +110,8 @@ def test_select_and_ignore_choose_what_is_reported(options, expected):
         (lambda: Guard(select=["grad-in-evl"]), f"select names .* Did you mean '{GRAD}'"),
         (lambda: Guard(ignore=["xyz:net"]), f"ignore names the unknown rule 'xyz'.*{MODE}"),
         (lambda: EvalModeAssertion(ignore=["xyz"]), "unknown rule 'xyz'"),
+        (lambda: Guard(ignore=[3]), r"ignore=\[3\] is not valid"),
+        (lambda: Guard(select=True), "select=True is not valid"),
         (lambda: Guard(raise_on="hint"), "raise_on='hint' is not valid"),
     ],
 )
@@ -156,3 +167,10 @@ def test_a_check_that_breaks_is_switched_off_with_one_warning(owner, method, fai
     assert sorted(guard.failed_checks) == sorted(failed)
     assert {finding.rule for finding in guard.findings} == {MODE, GRAD} - set(failed)
     assert trainer.global_step == 8
+
+
+def test_the_closing_summary_lists_a_check_that_broke(capsys, monkeypatch):
+    monkeypatch.setattr(TrainModeInEval, "on_evaluation", lambda *args: 1 / 0)
+    with pytest.warns(UserWarning, match="The check"):
+        fit(Faulty(), Guard(select=[MODE]))
+    assert f"Not fully checked, because the check broke: {MODE}." in capsys.readouterr().out
