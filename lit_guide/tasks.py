@@ -1,5 +1,6 @@
 """Ready-made modules for classification and regression."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -115,6 +116,8 @@ class ClassificationModule(_TaskModule):
         self._guide_scorer = ClassScorer(num_classes)
         self._guide_host_copy = HostCopy()
 
+    # It moves the batch as Lightning does, so Lightning needn't warn of an override.
+    @functools.wraps(GuideModule.transfer_batch_to_device)
     @override
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.trainer.connectors.data_connector import warning_cache
 from torch.utils.data import Dataset, Subset, TensorDataset
 
 from lit_guide import ClassificationModule, GuideDataModule
@@ -117,3 +118,17 @@ def test_a_generator_that_is_first_used_late_is_seeded_all_the_same(batch_size):
 
     assert torch.equal(read(batch_size), read(40))
     assert read(40).count_nonzero() == 3
+
+
+def test_lightning_warns_of_a_transfer_hook_only_if_the_user_wrote_one(recwarn):
+    class Own(ClassificationModule):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return batch
+
+    def is_warned_of(kind):
+        warning_cache.clear()
+        quiet_trainer().fit(kind(mlp(), 3), GuideDataModule(blobs()))
+        return any("transfer_batch_to_device" in str(warning.message) for warning in recwarn)
+
+    assert not is_warned_of(ClassificationModule)
+    assert is_warned_of(Own)
