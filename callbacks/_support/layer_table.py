@@ -58,7 +58,12 @@ class LayerTable:
         depths = range(_DEEPEST, 0, -1)
         depth = next((d for d in depths if sum(r.depth <= d for r in rows) <= _MOST_ROWS), 1)
         formatting = FormattingOptions(depth, 0, tuple(columns), 22, {RowSettings.VAR_NAMES})
-        return repr(ModelStatistics(rows, [], 0, formatting))
+        statistics = ModelStatistics(rows, [], 0, formatting)
+        # torchinfo counts a tied weight once for each layer that has it.
+        weights = [weight for weight in self._root.parameters() if not nn.parameter.is_lazy(weight)]
+        statistics.total_params = sum(weight.numel() for weight in weights)
+        statistics.trainable_params = sum(w.numel() for w in weights if w.requires_grad)
+        return repr(statistics)
 
     def _list_unseen_layers(self, part: nn.Module) -> None:
         """Compiled code hides its calls, so its layers get rows without shapes."""

@@ -121,3 +121,10 @@ def test_a_model_that_cannot_be_described_still_trains(method, monkeypatch, caps
     monkeypatch.setattr(LayerTable, method, lambda *args: 1 / 0)
     assert fit(Plain(), Summary()).global_step == 4
     assert_shows(capsys.readouterr().out, "There is no model summary")
+
+
+def test_a_tied_weight_counts_once(capsys):
+    net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 3))
+    net[1].weight = net[0].weight
+    fit(Plain(net), Summary())
+    assert_shows(capsys.readouterr().out, "Total params: 39", "Trainable params: 39")
