@@ -81,7 +81,12 @@ def complete_output(returned: Any, batch: Any, module: Any, stage: str) -> StepO
             f"Can't tell how many samples this {type(batch).__name__} holds. "
             "Return StepOutput(loss, count=...) from `step`."
         )
-    if isinstance(count, Tensor) and count.numel() == 1:
+    if isinstance(count, Tensor):
+        if count.numel() != 1:
+            raise InputError(
+                f"{step} returned a count of shape {list(count.shape)}. Give one number, such as "
+                "mask.sum()."
+            )
         count = count.item()
     if not is_number(count) or not count >= 0:
         raise InputError(f"{step} returned count={count!r}. Give one number, of at least 0.")

@@ -142,7 +142,7 @@ class ClassScorer:
             raise InputError(
                 f"The label {int(outside[0])} is outside num_classes={self._num_classes}. Labels "
                 f"must run from 0 to {self._num_classes - 1}, or be {IGNORED} to be ignored. "
-                "Renumber them, or raise num_classes."
+                "Renumber them, raise num_classes, or give the loss an ignore_index."
             )
         return kept.flatten().nonzero()[:, 0].to(device, non_blocking=kept.is_cpu)
 

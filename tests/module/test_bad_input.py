@@ -81,6 +81,7 @@ class Returning(GuideModule):
         (lambda out: StepOutput(out), r"shape \[8, 3\], not a scalar"),
         (lambda out: out.mean().detach(), "no trainable parameter"),
         (lambda out: StepOutput(out.mean(), count=-1), "count=-1"),
+        (lambda out: StepOutput(out.mean(), count=out > 0), r"count of shape .* mask\.sum"),
     ],
 )
 def test_a_step_that_returns_no_usable_scalar(result, message):
