@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from lit_guide.callbacks._support.checkpoint_file import read_training_checkpoint
+from lit_guide.callbacks._support.compiled_names import uncompiled
 from lit_guide.callbacks._support.errors import InputError
 from lit_guide.callbacks._support.output import shortlist
 
@@ -53,8 +54,8 @@ def load_weights(network: _Network, checkpoint_path: str | Path) -> _Network:
 
 def rename_like(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
     """Adds or drops the `_orig_mod` that `torch.compile(network)` puts into keys."""
-    own_names = {_uncompiled(name): name for name in wanted}
-    return {own_names.get(_uncompiled(name), name): value for name, value in saved.items()}
+    own_names = {uncompiled(name): name for name in wanted}
+    return {own_names.get(uncompiled(name), name): value for name, value in saved.items()}
 
 
 def describe_misfit(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
@@ -76,7 +77,3 @@ def describe_misfit(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
 
 def _below(prefix: str, saved: Mapping[str, Any]) -> dict[str, Any]:
     return {name.removeprefix(prefix): v for name, v in saved.items() if name.startswith(prefix)}
-
-
-def _uncompiled(name: str) -> str:
-    return name.replace("_orig_mod.", "")

@@ -2,12 +2,12 @@
 
 import pickle
 import time
-from typing import Any
 
 import torch
 from torch import distributed
 
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._support.ranks import gather
 
 
 def has_other_ranks(run: Run) -> bool:
@@ -27,7 +27,7 @@ def meet(run: Run, occasion: str) -> None:
     for listener, share in run.handlers["share"]:
         data = run.call(listener, lambda share=share: pickle.dumps(share()))
         mine[type(listener).__name__] = data
-    everyones = _gather(mine)
+    everyones = gather(mine)
     for listener, on_shared in run.handlers["on_shared"]:
         packed = [notes.get(type(listener).__name__) for notes in everyones]
         shares = [None if data is None else pickle.loads(data) for data in packed]
@@ -45,13 +45,7 @@ def pool_findings(run: Run) -> None:
     reporter: dict[tuple[str, str], int] = {}
     run.unannounced = [
         (finding, excuse)
-        for rank, found in enumerate(_gather(run.unannounced))
+        for rank, found in enumerate(gather(run.unannounced))
         for finding, excuse in found
         if reporter.setdefault((finding.rule, finding.severity), rank) == rank
     ]
-
-
-def _gather(value: Any) -> list[Any]:
-    values: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(values, value)
-    return values

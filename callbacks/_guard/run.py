@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.events import Listener, Observer
 from lit_guide.callbacks._guard.handlers import HandlerTable
+from lit_guide.callbacks._support.compiled_names import uncompiled
+from lit_guide.callbacks._support.loss_scaling import loss_scaler
+from lit_guide.callbacks._support.namespaces import is_a
 from lit_guide.callbacks.finding import Finding
 
 _Observer = TypeVar("_Observer", bound=Observer)
@@ -63,12 +66,11 @@ class Run:
 
     @property
     def scaler(self) -> Any:
-        """The loss scaler, if there is one."""
-        return getattr(self.trainer.precision_plugin, "scaler", None)
+        return loss_scaler(self.trainer)
 
     @property
     def is_sharded(self) -> bool:
-        return any(base.__name__ in _SHARDED for base in type(self.trainer.strategy).__mro__)
+        return is_a(self.trainer.strategy, *_SHARDED)
 
     def neighbours(self) -> tuple[list[Any], list[Any]]:
         """The callbacks whose hooks run before the guard's, and those whose run after."""
@@ -80,7 +82,7 @@ class Run:
         """The module's name in the LightningModule, or None if it isn't registered there."""
         if self._paths is None:
             self._paths = {
-                part: name.replace("._orig_mod", "") or type(part).__name__
+                part: uncompiled(name) or type(part).__name__
                 for name, part in self.module.named_modules()
             }
         return self._paths.get(module)

@@ -34,8 +34,21 @@ class Operation:
     modules: list[nn.Module]
     builds_graph: bool
 
+    @property
+    def copies_no_values(self) -> bool:
+        """Whether it makes a tensor after another's type, as `ones_like` and `new_zeros` do."""
+        return self.name.endswith("_like") or self.name.startswith("new_")
+
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+
+def leave_mode(mode: TorchFunctionMode) -> bool:
+    """Exits the mode if it is the innermost, and returns whether it was."""
+    is_on = _get_current_function_mode() is mode
+    if is_on:
+        mode.__exit__(None, None, None)
+    return is_on
 
 
 class Tracer(TorchFunctionMode):
@@ -114,7 +127,7 @@ class Tracer(TorchFunctionMode):
         self._modules.append(module)
         self._send_unseen("on_module_start", module, args)
         is_fast = isinstance(module, HAVE_A_FAST_PATH) and not module.training
-        if is_fast and self._fast_module is None and self._leave_mode():
+        if is_fast and self._fast_module is None and leave_mode(self):
             self._fast_module = module
 
     def _after_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -127,20 +140,14 @@ class Tracer(TorchFunctionMode):
 
     def _send_unseen(self, event: str, *arguments: Any) -> None:
         if self._run.handlers[event]:
-            was_on = self._leave_mode()
+            was_on = leave_mode(self)
             self._run.send(event, *arguments)
             if was_on:
                 self.__enter__()
 
-    def _leave_mode(self) -> bool:
-        is_on = _get_current_function_mode() is self
-        if is_on:
-            self.__exit__(None, None, None)
-        return is_on
-
     def _pause(self) -> bool:
         self._hooks.switch_off()
-        return self._leave_mode()
+        return leave_mode(self)
 
     def _resume(self, with_mode: bool = True) -> None:
         self._hooks.switch_on()

@@ -1,4 +1,4 @@
-"""Base classes that both of Lightning's import names accept as their own."""
+"""Base classes that both of Lightning's import names accept, and a test of class for both."""
 
 from typing import TYPE_CHECKING
 
@@ -15,3 +15,8 @@ else:
 
     class ModelCheckpoint(new.callbacks.ModelCheckpoint, old.callbacks.ModelCheckpoint):
         """A checkpoint callback under either name."""
+
+
+def is_a(value: object, *class_names: str) -> bool:
+    """`isinstance` by name, because each of Lightning's namespaces has its own classes."""
+    return any(base.__name__ in class_names for base in type(value).__mro__)

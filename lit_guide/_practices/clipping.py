@@ -1,7 +1,5 @@
 """Clips true gradients, also where Lightning refuses to."""
 
-from typing import Any
-
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
@@ -11,6 +9,7 @@ from torch.optim import Optimizer
 from lit_guide._practices.accumulation import can_weight
 from lit_guide.callbacks._support import gradient_norm
 from lit_guide.callbacks._support.errors import InputError
+from lit_guide.callbacks._support.loss_scaling import loss_scaler, unscales_itself
 from lit_guide.callbacks._support.output import say
 
 
@@ -27,14 +26,10 @@ def clipping_obstacle(trainer: Trainer, module: LightningModule) -> str | None:
     return None
 
 
-def loss_scaler(trainer: Trainer) -> Any:
-    return getattr(trainer.precision_plugin, "scaler", None)
-
-
 def unscale_for_fused(trainer: Trainer, optimizer: Optimizer) -> None:
     """Unscales where Lightning leaves that to the optimizer, so that hooks see true gradients."""
     scaler = loss_scaler(trainer)
-    if scaler is None or not getattr(optimizer, "_step_supports_amp_scaling", False):
+    if scaler is None or not unscales_itself(optimizer):
         return
     if any(p.grad is not None for group in optimizer.param_groups for p in group["params"]):
         scaler.unscale_(optimizer)

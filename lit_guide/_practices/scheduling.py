@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
-from lit_guide._practices.clipping import loss_scaler
 from lit_guide._practices.options import Options
 from lit_guide._practices.table import Row
 from lit_guide._practices.warmup import Warmup
 from lit_guide.callbacks._support import internals, monitor
 from lit_guide.callbacks._support.errors import InputError
+from lit_guide.callbacks._support.loss_scaling import loss_scaler
 from lit_guide.callbacks._support.output import say
 
 if TYPE_CHECKING:

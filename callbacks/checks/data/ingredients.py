@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lit_guide.callbacks._guard.attributes import entries_of, own_classes
+from lit_guide.callbacks._guard.attributes import own_classes
+from lit_guide.callbacks._guard.searching import entries_of
+from lit_guide.callbacks._support.namespaces import is_a
 from lit_guide.callbacks.checks.data.structure import attributes, dataset_of, length, name_of
 
 GENERATORS = (np.random.RandomState, np.random.Generator, random.Random, torch.Generator)
@@ -86,7 +88,7 @@ def _held_by(value: Any, path: str, names: set[str]) -> Iterator[tuple[str, Any]
         if _package(value) not in _FRAMEWORKS:
             yield from _used_by(value, names)
     # A LightningModule leads to everything else in the run.
-    elif not any(kind.__name__ == "LightningModule" for kind in type(value).__mro__):
+    elif not is_a(value, "LightningModule"):
         yield from ((path + step, item) for step, item in entries_of(value, _MOST_ITEMS))
         if isinstance(value, MethodType):
             yield path, value.__func__

@@ -13,6 +13,7 @@ from typing_extensions import override
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
+from lit_guide.callbacks._support.loss_scaling import unscales_itself
 from lit_guide.callbacks._support.module_hooks import is_capturing
 from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.gradients.reading import (
@@ -106,8 +107,7 @@ class ClipBeforeUnscale(Check):
 
     @override
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        unscales_itself = getattr(optimizer, "_step_supports_amp_scaling", False)
-        if self.run.scaler is not None and not unscales_itself:
+        if self.run.scaler is not None and not unscales_itself(optimizer):
             scale = self.run.scaler.get_scale()
             self._judge(parameters_of(optimizer), scale, divided_by=scale)
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lit_guide.callbacks._support.compiled_names import uncompiled
+
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 _LIBRARIES = ("torch.", "lightning.", "pytorch_lightning.", "torchmetrics.", "lit_guide.")
 _LEAVES = (str, int, float, Tensor, type, ModuleType, type(None))
@@ -27,7 +29,7 @@ def hidden_layers(root: nn.Module) -> dict[nn.Module, str]:
             value = vars(owner)[name]
             if isinstance(value, _LEAVES):
                 continue
-            values = _within(f"{path}.{name}".lstrip(".").replace("_orig_mod.", ""), value, 0)
+            values = _within(uncompiled(f"{path}.{name}".lstrip(".")), value, 0)
             for place, held in islice(values, _MOST_VALUES_PER_ATTRIBUTE):
                 if isinstance(held, nn.Module) and held not in known:
                     parts = [(p, m) for p, m in held.named_modules(prefix=place) if m not in known]

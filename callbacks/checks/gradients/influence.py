@@ -61,7 +61,7 @@ class Influence(Observer):
     @override
     def on_operation(self, operation: Operation) -> None:
         name = operation.name
-        if name.endswith("_like") or name.startswith("new_"):
+        if operation.copies_no_values:
             return
         arguments = (operation.args, operation.kwargs)
         inputs = list(named_tensors(arguments).values())

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_guide.callbacks._support.compiled_names import uncompiled
+
 _SAMPLE_SIZE = 256
 
 
@@ -20,7 +22,7 @@ def is_ordinary(parameter: Tensor) -> TypeGuard[nn.Parameter]:
 
 
 def named_parameters(module: nn.Module) -> dict[Tensor, str]:
-    return {p: name.replace("_orig_mod.", "") for name, p in module.named_parameters()}
+    return {p: uncompiled(name) for name, p in module.named_parameters()}
 
 
 def stored_values(tensor: Tensor) -> Tensor:

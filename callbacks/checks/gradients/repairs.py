@@ -7,6 +7,7 @@ from types import CodeType
 from torch.optim import Optimizer
 
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._support.loss_scaling import unscales_itself
 
 _TESTS_FOR_NAN = re.compile(r"(\b|_|is|has)nans?(\b|_)|finite|isinf", re.IGNORECASE)
 
@@ -16,7 +17,7 @@ def scaler_will_skip(optimizer: Optimizer, run: Run) -> bool:
     if (found := getattr(optimizer, "found_inf", None)) is not None:
         return bool(found)
     is_scaled = run.scaler is not None and run.scaler.is_enabled()
-    return is_scaled and getattr(optimizer, "_step_supports_amp_scaling", False)
+    return is_scaled and unscales_itself(optimizer)
 
 
 def may_repair(optimizer: Optimizer, run: Run) -> bool:

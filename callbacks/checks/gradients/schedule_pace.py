@@ -12,8 +12,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader, Dataset
 
-from lit_guide.callbacks._guard.attributes import Search, attributes_of, helpers_of, own_classes
+from lit_guide.callbacks._guard.attributes import attributes_of, helpers_of, own_classes
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._guard.searching import Search
+from lit_guide.callbacks._support.namespaces import is_a
 from lit_guide.callbacks.checks.gradients.schedule_sizes import parts_of
 
 # Without a finished epoch, this many batches show a pace.
@@ -68,8 +70,7 @@ class Pace:
 
 
 def unwrapped(optimizer: Any) -> Any:
-    is_wrapper = any(base.__name__ == "LightningOptimizer" for base in type(optimizer).__mro__)
-    return optimizer.optimizer if is_wrapper else optimizer
+    return optimizer.optimizer if is_a(optimizer, "LightningOptimizer") else optimizer
 
 
 def find_schedulers(run: Run) -> list[tuple[Any, str, Any]]:

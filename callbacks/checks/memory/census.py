@@ -15,12 +15,11 @@ from lit_guide.callbacks._guard.attributes import (
     Attribute,
     SharedNames,
     attributes_of,
-    entries_of,
     helpers_of,
-    is_tensor,
     named_parts,
 )
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._guard.searching import entries_of, is_tensor
 from lit_guide.callbacks._memory import internals
 from lit_guide.callbacks._memory.sizes import KIB, storages_of
 

@@ -9,17 +9,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from lit_guide.callbacks._guard.attributes import (
-    Search,
-    attributes_of,
-    fields_of,
-    helpers_of,
-    is_library,
-    is_tensor,
-    named_parts,
-)
+from lit_guide.callbacks._guard.attributes import attributes_of, helpers_of, named_parts
 from lit_guide.callbacks._guard.call_site import describe_line
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._guard.searching import Search, fields_of, is_library, is_tensor
 
 Kind = Literal["attribute", "layer", "registered", "other"]
 

@@ -52,7 +52,7 @@ class TensorFlow:
         # What has a graph has already met the model, so moving it comes too late.
         if _is_move(operation) and not any(t.requires_grad for t in _tensors(args[:1])):
             self.moved |= sources
-        if name.endswith("_like") or name.startswith("new_"):
+        if operation.copies_no_values:
             return
         for result in _tensors(args[0] if name == "__setitem__" else operation.result):
             self._add(result, sources)

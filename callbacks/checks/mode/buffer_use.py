@@ -45,7 +45,7 @@ class BufferUse(Observer):
         if operation.name in _OVERWRITES and inputs:
             sources.pop(inputs[0], None)
         names = frozenset().union(*(sources.get(tensor, ()) for tensor in inputs))
-        if not names or operation.name.startswith("new_") or operation.name.endswith("_like"):
+        if not names or operation.copies_no_values:
             return
         # A number can't be followed, but one that a network reads for itself steers it.
         if operation.name in _TO_NUMBERS and any(map(has_weights, operation.modules[-1:])):

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from lit_guide.callbacks._support.compiled_names import uncompiled
+
 _MOST_ELEMENTS = 16384
 # Adding something and taking it off again leaves rounding errors, which are no change.
 _TOLERANCE = 1e-5
@@ -51,7 +53,7 @@ def saved_state(root: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
                 continue
             seen.add(id(tensor))
             if is_readable(tensor):
-                yield f"{path}.{name}".lstrip(".").replace("_orig_mod.", ""), module, tensor
+                yield uncompiled(f"{path}.{name}".lstrip(".")), module, tensor
 
 
 def is_readable(tensor: Tensor) -> bool:

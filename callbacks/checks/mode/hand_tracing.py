@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from lit_guide.callbacks._guard.events import Listener
 from lit_guide.callbacks._guard.layers import HAVE_A_FAST_PATH
-from lit_guide.callbacks._guard.tracing import Operation
+from lit_guide.callbacks._guard.tracing import Operation, leave_mode
 from lit_guide.callbacks._support.module_hooks import is_capturing
 
 
@@ -48,10 +48,7 @@ class CallTracer(TorchFunctionMode):
             self.leave()
 
     def leave(self) -> bool:
-        is_on = _get_current_function_mode() is self
-        if is_on:
-            self.__exit__(None, None, None)
-        return is_on
+        return leave_mode(self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

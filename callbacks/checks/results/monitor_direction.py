@@ -8,6 +8,7 @@ from typing_extensions import override
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support import internals
+from lit_guide.callbacks._support.namespaces import is_a
 from lit_guide.callbacks.checkpoint import Checkpoint
 from lit_guide.callbacks.checks.results.direction import direction_in_name
 from lit_guide.callbacks.checks.results.metric_reads import MetricReads
@@ -15,7 +16,6 @@ from lit_guide.callbacks.checks.results.monitors import (
     as_number,
     choosers,
     described,
-    is_a,
     latest_score,
     logged_name,
 )

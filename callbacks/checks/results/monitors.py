@@ -7,11 +7,7 @@ from torch import Tensor
 
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks._support.monitor import LOADER_SUFFIX
-
-
-def is_a(value: object, class_name: str) -> bool:
-    """By name, because each of Lightning's namespaces has its own classes."""
-    return any(base.__name__ == class_name for base in type(value).__mro__)
+from lit_guide.callbacks._support.namespaces import is_a
 
 
 def checkpoint_callbacks(trainer: Any) -> list[Any]:
@@ -23,7 +19,7 @@ def choosers(trainer: Any) -> list[Any]:
     return [
         callback
         for callback in trainer.callbacks
-        if (is_a(callback, "ModelCheckpoint") or is_a(callback, "EarlyStopping"))
+        if is_a(callback, "ModelCheckpoint", "EarlyStopping")
         and isinstance(callback.monitor, str)
         and getattr(callback, "save_top_k", 1) != 0
     ]

@@ -9,6 +9,7 @@ from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._support import internals
+from lit_guide.callbacks._support.compiled_names import uncompiled
 from lit_guide.callbacks._support.output import counted
 
 # Ranks on unlike hardware add up equal weights in a different order.
@@ -64,7 +65,7 @@ class RanksOutOfSync(Check):
     def share(self) -> Any:
         own_to_each_rank = getattr(self.run.trainer.model, "parameters_to_ignore", ())
         parameters = {
-            name.replace("_orig_mod.", ""): parameter.detach()
+            uncompiled(name): parameter.detach()
             for name, parameter in self.run.module.named_parameters()
             if _is_whole(parameter) and name not in own_to_each_rank and not self.is_ignored(name)
         }

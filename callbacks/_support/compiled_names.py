@@ -1,0 +1,6 @@
+"""The names of layers and weights, with and without `torch.compile`."""
+
+
+def uncompiled(name: str) -> str:
+    """The dotted name without the `_orig_mod` that each compiled wrapper adds to it."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
