@@ -73,6 +73,22 @@ def last_saved_step(callback: Any) -> int:
     return callback._last_global_step_saved
 
 
+def save_intervals(callback: Any) -> tuple[int, Any]:
+    """A ModelCheckpoint's `every_n_train_steps`, which is 0 for none, and `train_time_interval`."""
+    return callback._every_n_train_steps, callback._train_time_interval
+
+
+def saves_at_epoch_end(callback: Any, trainer: Any) -> bool:
+    """Whether a ModelCheckpoint saves when an epoch ends, rather than when a validation does."""
+    return callback._should_save_on_train_epoch_end(trainer)
+
+
+def users_sampler(sampler: Any) -> Any:
+    """The sampler that Lightning wrapped to share it among ranks, or else the one given."""
+    is_wrapper = type(sampler).__name__ == "DistributedSamplerWrapper"
+    return sampler.dataset._sampler if is_wrapper else sampler
+
+
 def averages_weights_periodically(strategy: Any) -> bool:
     """Whether DDP was set up for local SGD, under which ranks drift apart between averages."""
     return getattr(strategy, "_model_averaging_period", None) is not None

@@ -5,9 +5,10 @@ from datetime import timedelta
 
 import lightning.pytorch as pl
 import pytest
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins import MixedPrecision, Precision
-from torch.utils.data import get_worker_info
+from torch.utils.data import SubsetRandomSampler, get_worker_info
 from torchmetrics import MaxMetric, MeanMetric
 
 from lit_guide.callbacks._support import internals
@@ -122,6 +123,27 @@ def test_last_saved_step():
     assert internals.last_saved_step(callback) == 0
     quiet_trainer(callbacks=[callback], enable_checkpointing=True).fit(Plain(), loader())
     assert internals.last_saved_step(callback) % 3 == 0 < internals.last_saved_step(callback)
+
+
+def test_save_intervals():
+    kind, hour = pl.callbacks.ModelCheckpoint, timedelta(hours=1)
+    assert internals.save_intervals(kind()) == (0, None)
+    assert internals.save_intervals(kind(every_n_train_steps=3)) == (3, None)
+    assert internals.save_intervals(kind(train_time_interval=hour)) == (0, hour)
+
+
+@pytest.mark.parametrize(("interval", "expected"), [(1.0, True), (0.5, False)])
+def test_saves_at_epoch_end(interval, expected):
+    def read(module):
+        return internals.saves_at_epoch_end(pl.callbacks.ModelCheckpoint(), module.trainer)
+
+    assert seen_at("on_train_epoch_end", read, val_check_interval=interval) == [expected]
+
+
+def test_users_sampler():
+    sampler = SubsetRandomSampler([3, 1, 2])
+    assert internals.users_sampler(sampler) is sampler
+    assert internals.users_sampler(DistributedSamplerWrapper(sampler, 2, 0)) is sampler
 
 
 def test_averages_weights_periodically():

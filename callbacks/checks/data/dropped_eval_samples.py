@@ -13,6 +13,7 @@ from torch.utils.data import (
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.data import structure
 from lit_guide.callbacks.checks.data.batches import Batches, Pass
 
@@ -103,7 +104,7 @@ class DroppedEvalSamples(Check):
 
     def _check_sampler(self, loader: Any) -> None:
         outer = structure.sampler_of(loader)
-        sampler = structure.unwrapped(outer)
+        sampler = internals.users_sampler(outer)
         if type(sampler) in (RandomSampler, WeightedRandomSampler) and sampler.replacement:
             seen = "is sampled with replacement, which skips some samples and repeats others"
             self._report(loader, seen, _READ_ONCE)

@@ -22,6 +22,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.data.fingerprints import (
     Leaf,
     has_many_possible_values,
@@ -93,16 +94,9 @@ def is_permutation(sampler: Any) -> bool:
     return kind is SubsetRandomSampler or (kind is DistributedSampler and sampler.shuffle)
 
 
-def unwrapped(sampler: Any) -> Any:
-    """The user's sampler, which Lightning wraps to share it among ranks."""
-    if type(sampler).__name__ != "DistributedSamplerWrapper":
-        return sampler
-    return next(iter(attributes(sampler.dataset).values()))
-
-
 def parts_of(loader: Any) -> list[Part]:
     """Follows samplers, Subsets, concatenations and wrappers. Empty where they can't be told."""
-    sampler = unwrapped(sampler_of(loader))
+    sampler = internals.users_sampler(sampler_of(loader))
     size = None if sampler is None else length(loader.dataset)
     if not size or size > _MOST_INDICES:
         return []
