@@ -11,12 +11,12 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from lit_guide.callbacks._support import internals, lineage, monitor, position, run_folder
+from lit_guide.callbacks._support import lineage, monitor, position, run_folder
 from lit_guide.callbacks._support.checkpoint_file import check_reads, stamp, stamped
 from lit_guide.callbacks._support.errors import InputError, SaveError, check_choice, check_integer
 from lit_guide.callbacks._support.namespaces import ModelCheckpoint
 from lit_guide.callbacks._support.output import say
-from lit_guide.callbacks._support.preemption import Preemption
+from lit_guide.callbacks._support.save_points import SavePoints
 
 
 class Checkpoint(ModelCheckpoint):
@@ -58,12 +58,11 @@ class Checkpoint(ModelCheckpoint):
         self._fitted: tuple[int, int] | None = None
         self._resumed: dict[str, Any] = {}
         self._resumption: position.Resumption | None = None
-        self._preemption = Preemption()
+        self._points: SavePoints | None = None
+        self._score_to_beat: float | None = None
         self._judged: torch.Tensor | None = None
         self._has_validated = False
         self._said_last_only = False
-        self._step_of_last = 0
-        self._is_last_due = self._has_saved_stop = False
 
     @property
     @override
@@ -80,7 +79,8 @@ class Checkpoint(ModelCheckpoint):
         )
         self._knows_mode = self._has_validated = self._said_last_only = False
         self._resumed, self._resumption = {}, None
-        self._preemption = Preemption()
+        saves = stage == "fit" and not _is_dev_run(trainer)
+        self._points = SavePoints(self._save_last, self.every_n_steps) if saves else None
         if stage == "fit":
             # Only the same Trainer, going on with the same module, is still the same run.
             earlier, self._fitted = self._fitted, (id(trainer), id(pl_module))
@@ -106,27 +106,25 @@ class Checkpoint(ModelCheckpoint):
 
     @override
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not _is_dev_run(trainer):
-            self._preemption.listen(trainer)
+        if self._points is not None:
+            self._points.listen(trainer)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._settle(trainer)
-        self._step_of_last, self._has_saved_stop = trainer.global_step, False
         if (resumption := self._resumption) is not None:
             self._resumption = None
             resumption.enter(trainer)
             # Only a score from the very last batch can still belong to these weights.
             if resumption.position.batches is None or resumption.position.owed != "plateau":
                 self._judged = monitor.logged_score(trainer, self.monitor)
-        if not _is_dev_run(trainer):
-            self._preemption.listen(trainer)
-            position.BatchEnds(self._before_validation, self._between_batches).attach(trainer)
+        if self._points is not None:
+            self._points.start_training(trainer)
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Not at the last epoch's end, which would have kept its scores from the logger.
-        self._preemption.exit_if_agreed(trainer, self.last_model_path)
+        if self._points is not None:
+            self._points.start_epoch(trainer)
 
     @override
     def on_train_batch_end(
@@ -149,7 +147,8 @@ class Checkpoint(ModelCheckpoint):
             if monitor.needs_validation(self.monitor):
                 self._require_score(trainer)
             self._save_if_best(trainer)
-            self._is_last_due = True
+            if self._points is not None:
+                self._points.save_soon()
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -164,20 +163,19 @@ class Checkpoint(ModelCheckpoint):
                 self._said_last_only = True
                 say(trainer, "There is no validation, so only last.ckpt is written.")
         except InputError:
-            self._save_last(trainer)
+            if self._points is not None:
+                self._points.save(trainer)
             raise
-        self._save_last(trainer)
-        if not _is_dev_run(trainer) and self._preemption.is_requested(trainer):
-            self._preemption.requeue_if_agreed()
+        if self._points is not None:
+            self._points.end_epoch(trainer)
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._judged is not None and not self.best_model_path and not _is_dev_run(trainer):
+        if self._points is None:
+            return
+        if self._judged is not None and not self.best_model_path:
             say(trainer, f"{self.monitor} was never finite, so there is no best.ckpt.")
-        position.BatchEnds.detach_all(trainer)
-        if not _is_dev_run(trainer):
-            self._preemption.is_requested(trainer)
-            self._preemption.exit_if_agreed(trainer, self.last_model_path)
+        self._points.end_training(trainer)
 
     @override
     def on_exception(
@@ -194,7 +192,7 @@ class Checkpoint(ModelCheckpoint):
             best = None if self.best_model_score is None else float(self.best_model_score)
             record = {"id": self._home.run_id, "monitor": self.monitor, "best_score": best}
             record["mode"] = self.mode if self._knows_mode else self._home.best_mode
-            record["folder"] = self._home.folder
+            record |= {"folder": self._home.folder, "score_to_beat": self._score_to_beat}
             datamodule = trainer.datamodule  # type: ignore[attr-defined]
             stamp(checkpoint, run=record, classes=lineage.run_classes(pl_module, datamodule))
 
@@ -205,36 +203,6 @@ class Checkpoint(ModelCheckpoint):
         if found or self.dirpath is None:
             return found
         return {os.path.join(self.dirpath, run_folder.BEST)}
-
-    def _before_validation(self, trainer: Trainer) -> None:
-        if internals.stops_early(trainer) and not position.is_epochs_last_batch(trainer):
-            # Stopping forces a validation that an unbroken run wouldn't have had.
-            self._save_stop(trainer)
-        elif _has_stepped(trainer) and internals.is_validation_due(trainer):
-            # Validation may take longer than the time that a preempted job has left.
-            self._save_if_preempted(trainer)
-
-    def _between_batches(self, trainer: Trainer) -> None:
-        if position.is_epochs_last_batch(trainer):
-            return
-        if position.is_stopping(trainer):
-            self._save_stop(trainer)
-        elif _has_stepped(trainer):
-            self._save_if_preempted(trainer)
-            every, step = self.every_n_steps, trainer.global_step
-            if self._is_last_due or (every and step // every > self._step_of_last // every):
-                self._save_last(trainer)
-
-    def _save_stop(self, trainer: Trainer) -> None:
-        """Saves in mid-epoch for good, since Lightning goes on to end the epoch as if whole."""
-        self._save_last(trainer)
-        self._has_saved_stop = True
-
-    def _save_if_preempted(self, trainer: Trainer) -> None:
-        if self._preemption.is_requested(trainer):
-            self._save_last(trainer)
-            self._preemption.requeue_if_agreed()
-            self._preemption.exit_if_agreed(trainer, self.last_model_path)
 
     def _settle(self, trainer: Trainer) -> None:
         """Picks the folder on rank 0, and tells every rank of it or of the refusal."""
@@ -253,7 +221,7 @@ class Checkpoint(ModelCheckpoint):
         self._home, self.dirpath, self._judged = outcome, outcome.folder, None
         last = os.path.join(outcome.folder, run_folder.LAST)
         self.last_model_path = last if run_folder.exists(last) else ""
-        self._record_best(outcome.best_score)
+        self._record_best(outcome.best_score, outcome.score_to_beat)
 
     def _find_home(self, trainer: Trainer) -> lineage.Home:
         if "id" not in self._resumed:
@@ -300,18 +268,23 @@ class Checkpoint(ModelCheckpoint):
         self._judged = logged
         score = trainer.strategy.broadcast(float(logged))
         self.current_score = torch.tensor(score, dtype=torch.float64)
-        if not math.isfinite(score) or _is_dev_run(trainer):
+        if not math.isfinite(score) or self._points is None:
             return
-        best = self.best_model_score
-        if best is None or (score < float(best) if self.mode == "min" else score > float(best)):
-            self._record_best(score)
+        best = None if self.best_model_score is None else float(self.best_model_score)
+        earlier = (best, self._score_to_beat)
+        # A score that only a stop has brought about doesn't bar those of the resumed run.
+        is_extra = self._points.has_saved_stop
+        bar = best if is_extra else self._score_to_beat
+        if bar is None or (score < bar if self.mode == "min" else score > bar):
+            self._record_best(score, self._score_to_beat if is_extra else score)
             try:
                 self._save(trainer, self.best_model_path)
             except SaveError:
-                self._record_best(None if best is None else float(best))
+                self._record_best(*earlier)
                 raise
 
-    def _record_best(self, score: float | None) -> None:
+    def _record_best(self, score: float | None, score_to_beat: float | None) -> None:
+        self._score_to_beat = score_to_beat
         if score is None:
             self.best_model_score, self.best_model_path, self.best_k_models = None, "", {}
         else:
@@ -320,11 +293,10 @@ class Checkpoint(ModelCheckpoint):
             self.best_k_models = {self.best_model_path: self.best_model_score}
         self.kth_best_model_path = self.best_model_path
 
-    def _save_last(self, trainer: Trainer) -> None:
-        if not _is_dev_run(trainer) and not self._has_saved_stop:
-            self._step_of_last, self._is_last_due = trainer.global_step, False
-            self.last_model_path = os.path.join(str(self.dirpath), run_folder.LAST)
-            self._save(trainer, self.last_model_path)
+    def _save_last(self, trainer: Trainer) -> str:
+        self.last_model_path = os.path.join(str(self.dirpath), run_folder.LAST)
+        self._save(trainer, self.last_model_path)
+        return self.last_model_path
 
     def _save(self, trainer: Trainer, path: str) -> None:
         failure = None
@@ -343,9 +315,3 @@ class Checkpoint(ModelCheckpoint):
 
 def _is_dev_run(trainer: Trainer) -> bool:
     return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
-
-
-def _has_stepped(trainer: Trainer) -> bool:
-    """Whether no gradients are waiting for the optimizer."""
-    is_automatic = trainer.lightning_module.automatic_optimization
-    return not (is_automatic and internals.is_accumulating(trainer))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import Precision
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data._utils import worker
 from torchmetrics import Metric
 
@@ -187,6 +188,17 @@ def end_restart(trainer: Trainer) -> None:
         loop.on_iteration_done()
 
 
+def restore_early_loaders(trainer: Trainer) -> None:
+    """Gives their saved states to loaders that were built before the checkpoint was restored.
+
+    `estimated_stepping_batches` builds them that early, and Lightning then never loads the states.
+    """
+    loop = trainer.fit_loop
+    if loop._combined_loader_states_to_load and loop._data_fetcher is not None:
+        loop._load_combined_loader_states()
+        iter(loop._data_fetcher)
+
+
 def keep_started_pass(trainer: Trainer) -> None:
     """Keeps the epoch from starting its loader again, if a stream's batch was fetched ahead."""
     loop = trainer.fit_loop
@@ -224,6 +236,34 @@ def epoch_sums(trainer: Trainer) -> dict[str, Any]:
     return {key: r for key, r in results if r.is_tensor and r.meta.on_epoch and not r.has_reset}
 
 
+def synced_sums(trainer: Trainer) -> dict[str, Any]:
+    """Like `epoch_sums`, for the running loop's scores that have `sync_dist=True`."""
+    results = trainer._results.valid_items() if trainer._results else ()
+    return {k: r for k, r in results if r.is_tensor and r.meta.on_epoch and r.meta.sync.should}
+
+
+def empty_state(metric: Metric) -> dict[str, Any]:
+    """The `metric_state` before any update, of a metric whose states are tensors."""
+    defaults: dict[str, Any] = metric._defaults
+    return {name: value.to(getattr(metric, name), copy=True) for name, value in defaults.items()}
+
+
+def modes_before_validation(trainer: Trainer) -> Mapping[str, bool]:
+    """Each submodule's `training`, while a fit's validation has put that aside. Else empty."""
+    return trainer.fit_loop.epoch_loop.val_loop._module_mode.mode if trainer.validating else {}
+
+
+def share_buffers(trainer: Trainer) -> None:
+    """Gives every rank the buffers of rank 0, if DDP is set up to. All ranks must call it."""
+    model = trainer.strategy.model
+    if (
+        isinstance(model, DistributedDataParallel)
+        and model.broadcast_buffers
+        and model.modules_buffers
+    ):
+        model._sync_buffers()
+
+
 def add_to_epoch_sum(total: Any, earlier: Mapping[str, Any]) -> None:
     """Merges the `metric_state` that one of `epoch_sums` had before a resume."""
     is_extreme = total.meta.is_max_reduction or total.meta.is_min_reduction
@@ -240,9 +280,24 @@ def logged_metric_objects(trainer: Trainer, training: bool) -> list[Metric]:
     return [result.value for result in results.values() if not result.is_tensor]
 
 
-def training_epoch_scores(trainer: Trainer) -> dict[str, Any]:
-    """What the training steps have logged for the epoch, computed and synced as at its end."""
-    return trainer.fit_loop.epoch_loop._results.metrics(on_step=False)["callback"]
+def epoch_log_calls(trainer: Trainer) -> dict[str, dict[str, Any]]:
+    """The arguments, but for the value, of this training epoch's `self.log(on_epoch=True)`."""
+    names = ("fx", "name", "prog_bar", "logger", "on_step", "metric_attribute")
+    return {
+        key: {name: getattr(result.meta, name) for name in names}
+        | {"reduce_fx": result.meta.reduce_fx.__name__, "sync_dist": result.meta.sync.should}
+        for key, result in trainer.fit_loop.epoch_loop._results.valid_items()
+        if result.meta.on_epoch
+    }
+
+
+def log_again(trainer: Trainer, call: Mapping[str, Any], value: Any) -> Metric:
+    """Repeats one of `epoch_log_calls` from any hook, and returns its new running total."""
+    results = trainer.fit_loop.epoch_loop._results
+    # Under a key of its own, which the user's later calls don't have to agree with.
+    call = {**call, "fx": f"{call['fx']}.again", "sync_dist_fn": trainer.strategy.reduce}
+    results.log(**call, value=value, batch_size=1)
+    return results[f"{call['fx']}.{call['name']}"]
 
 
 def set_metric_state(metric: Metric, state: Mapping[str, Any], updates: int) -> None:

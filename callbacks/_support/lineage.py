@@ -17,12 +17,13 @@ from lit_guide.callbacks._support.writing import write_whole
 
 @dataclass(frozen=True)
 class Home:
-    """The folder that a run writes to, and the best score that is already in it."""
+    """The folder that a run writes to, the best score in it, and the score that replaces that."""
 
     run_id: str
     folder: str
     best_score: float | None = None
     best_mode: str | None = None
+    score_to_beat: float | None = None
 
 
 def run_classes(module: LightningModule, datamodule: object) -> dict[str, str]:
@@ -75,7 +76,8 @@ def resumed_home(
 def _home_with(best: dict[str, Any] | None, run_id: str, folder: str) -> Home:
     if best is None:
         return Home(run_id, folder)
-    return Home(run_id, folder, best["best_score"], best.get("mode"))
+    score = best["best_score"]
+    return Home(run_id, folder, score, best.get("mode"), best.get("score_to_beat", score))
 
 
 def _record(folder: str, name: str) -> dict[str, Any] | None:

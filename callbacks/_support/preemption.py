@@ -27,17 +27,24 @@ class Preemption:
     def __init__(self) -> None:
         self._heard: set[int] = set()
         self._must_exit = self._must_requeue = False
+        self._trainer_id: int | None = None
         self._users_handler: Any = None
         self._requeue: tuple[int, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(Preemption())
 
-    def listen(self, trainer: Trainer) -> None:
-        if threading.current_thread() is not threading.main_thread():
-            return
-        if signal.getsignal(signal.SIGTERM) == self._hear:
-            return
+    def listen(self, trainer: Trainer) -> "Preemption":
+        """Returns the one that hears this fit's signals, which several Checkpoints share."""
+        listener = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+        if isinstance(listener, Preemption) and listener._trainer_id == id(trainer):
+            return listener
+        if threading.current_thread() is threading.main_thread():
+            self._take_over(trainer)
+        return self
+
+    def _take_over(self, trainer: Trainer) -> None:
+        self._trainer_id = id(trainer)
         self._users_handler = internals.handler_before_fit(trainer, signal.SIGTERM)
         signal.signal(signal.SIGTERM, self._hear)
         if internals.take_sigterm(trainer):

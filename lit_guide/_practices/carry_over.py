@@ -3,8 +3,8 @@
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import torch
 from lightning.pytorch import Trainer
-from torchmetrics import Metric
 
 from lit_guide import seeding
 from lit_guide._practices import metric_states
@@ -20,23 +20,19 @@ def collect(trainer: Trainer, module: "GuideModule", has_stepped: bool) -> dict[
     """This rank's share, as plain data."""
     state, now = module._guide, position.current(trainer)
     share: dict[str, Any] = {"judged": state.schedule.judged_name(trainer), "metrics": {}}
-    has_batches_left = now.batches is not None and not position.is_epochs_last_batch(trainer)
     resetting = internals.logged_metric_objects(trainer, training=False)
-    if not has_batches_left:
+    if now.batches is None:
         resetting += internals.logged_metric_objects(trainer, training=True)
-    for name, metric in _own_metrics(module).items():
+    for name, metric in metric_states.within(module).items():
         if metric.update_called and not any(metric is other for other in resetting):
             with suppress(NotPlainError):
                 share["metrics"][name] = to_plain(metric_states.of(metric))
     if now.batches is None:
         return share
-    share["generators"] = to_plain(seeding.generator_states(trainer.strategy.root_device))
-    if has_batches_left:
-        sums = internals.epoch_sums(trainer).items()
-        share["sums"] = {key: to_plain(total.metric_state) for key, total in sums}
-    else:
-        # No step will log these again, so the resumed run logs their final values.
-        share["final_scores"] = to_plain(internals.training_epoch_scores(trainer))
+    share["generators"] = generators(trainer)
+    sums = internals.epoch_sums(trainer).items()
+    share["sums"] = {key: to_plain(total.metric_state) for key, total in sums}
+    share["log_calls"] = internals.epoch_log_calls(trainer)
     with suppress(NotPlainError):
         share["scores"] = to_plain(state.scores.training_totals())
     if now.batches and not has_stepped and holds_whole_gradients(trainer):
@@ -46,17 +42,22 @@ def collect(trainer: Trainer, module: "GuideModule", has_stepped: bool) -> dict[
     return share
 
 
+def generators(trainer: Trainer) -> Any:
+    return to_plain(seeding.generator_states(trainer.strategy.root_device))
+
+
 class CarryOver:
     """Puts a rank's share back, each part at the moment when nothing will undo it."""
 
     def __init__(self, share: dict[str, Any]) -> None:
         self._share = share
-        self._sums: dict[str, Any] = share.get("sums", {})
+        self._sums: dict[str, Any] = dict(share.get("sums", {}))
+        self._log_calls: dict[str, Any] = share.get("log_calls", {})
 
     def start(self, trainer: Trainer, module: "GuideModule") -> None:
         share, state, device = self._share, module._guide, trainer.strategy.root_device
         state.schedule.mark_judged(trainer, share.get("judged"))
-        for name, metric in _own_metrics(module).items():
+        for name, metric in metric_states.within(module).items():
             if name in share.get("metrics", {}):
                 metric_states.restore(metric, from_plain(share["metrics"][name], device))
         if share.get("scores"):
@@ -78,6 +79,20 @@ class CarryOver:
             if key in self._sums:
                 internals.add_to_epoch_sum(total, self._sums.pop(key))
 
+    def hand_on(self, share: dict[str, Any]) -> None:
+        """Adds what hasn't been logged again since the resume, for a run that stops once more."""
+        if "sums" in share:
+            share["sums"] = self._sums | share["sums"]
+            share["log_calls"] = self._log_calls | share["log_calls"]
 
-def _own_metrics(module: "GuideModule") -> dict[str, Metric]:
-    return {name: part for name, part in module.named_modules() if isinstance(part, Metric)}
+    def log_the_rest(self, trainer: Trainer) -> None:
+        """At the epoch's end, logs the scores that only batches before the stop have logged."""
+        logged = internals.epoch_log_calls(trainer)
+        metrics = metric_states.within(trainer.lightning_module)
+        for key, call in self._log_calls.items():
+            if key in self._sums:
+                zero = torch.zeros((), device=trainer.strategy.root_device)
+                state = from_plain(self._sums[key], zero.device)
+                internals.set_metric_state(internals.log_again(trainer, call, zero), state, 1)
+            elif key not in logged and call["metric_attribute"] in metrics:
+                internals.log_again(trainer, call, metrics[call["metric_attribute"]])

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
@@ -60,6 +61,9 @@ def of_training(trainer: Trainer, module: "GuideModule") -> dict[str, str]:
         **_of_data(trainer),
         **{f"{package} version": version for package, version in versions().items()},
     }
+    if trainer.strategy.root_device.type == "cpu":
+        # It decides how sums are split, and a restarted job may land on another kind of node.
+        settings["thread count"] = torch.get_num_threads()
     return {name: str(value) for name, value in settings.items()}
 
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lit_guide._loading.loader import KeyedLoader
-from lit_guide._practices import distribution, readiness, table
+from lit_guide._practices import distribution, own_scores, readiness, table
 from lit_guide._practices.accumulation import can_weight
 from lit_guide._practices.batches import batch_size
 from lit_guide._practices.clipping import unscale_for_fused
@@ -39,6 +39,7 @@ class Conductor(Callback):
         self._rows: list[table.Row] = []
         self._shown: list[table.Row] = []
         self._batch: Any = None
+        self._before_filler: own_scores.BeforeFiller | None = None
         # Outlasts its fit, for a checkpoint that the user saves afterwards.
         self._continuity: Continuity | None = None
 
@@ -104,7 +105,7 @@ class Conductor(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if self._module is not None:
             self._module._guide.schedule.check(trainer, self._module)
-            self.on_train_epoch_start(trainer, pl_module)
+            self._start_epoch(trainer, self._module)
             if isinstance(loader := trainer.train_dataloader, KeyedLoader):
                 self._cleanup.enter_context(loader.following(trainer))
             self._fit.start_training(trainer, self._module)
@@ -112,10 +113,8 @@ class Conductor(Callback):
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
         if self._module is not None:
-            self._module._guide.scores.discard("train")
-            self._module._guide.accumulation.reset()
-            self._module._guide.seed.start_epoch(trainer)
-            self._fit.start_epoch()
+            self._start_epoch(trainer, self._module)
+            self._fit.start_epoch(trainer)
 
     @override
     def on_train_batch_start(
@@ -124,7 +123,7 @@ class Conductor(Callback):
         if self._module is not None:
             self._module._guide.seed.start_batch(trainer, batch_idx)
             self._module._guide.has_run_backward = False
-            self._module._guide.is_filler = distribution.is_filler(trainer, batch_idx)
+            self._start_batch(trainer, self._module, batch_idx)
             self._fit.start_batch(trainer)
             self._batch = batch
 
@@ -155,7 +154,7 @@ class Conductor(Callback):
     ) -> None:
         self._batch = None
         if self._module is not None:
-            self._module._guide.is_filler = False
+            self._end_batch(trainer, self._module)
             self._fit.end_batch(trainer)
             if internals.is_logging_step(trainer):
                 self._module._guide.scores.log_latest_loss(self._module)
@@ -163,16 +162,24 @@ class Conductor(Callback):
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._start_evaluation(trainer, "val")
+        if self._module is not None and trainer.state.fn == "fit":
+            # Inside an accumulation window, each rank would score its own BatchNorm statistics.
+            internals.share_buffers(trainer)
 
     @override
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._module is not None:
-            is_filler = distribution.is_filler(trainer, batch_idx, dataloader_idx)
-            self._module._guide.is_filler = is_filler
+            self._start_batch(trainer, self._module, batch_idx, dataloader_idx)
+
+    @override
+    def on_validation_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if self._module is not None:
+            self._end_batch(trainer, self._module)
 
     on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
 
     @override
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
@@ -189,7 +196,7 @@ class Conductor(Callback):
         if self._module is not None:
             readiness.check_manual_steps(trainer, self._module)
             self._fit.end_epoch(trainer, self._module)
-            self._module._guide.scores.log(self._module, "train", self._fit.final_scores)
+            self._module._guide.scores.log(self._module, "train")
             if not position.is_cut_short(trainer):
                 self._module._guide.schedule.step_plateau(trainer, self._module, "epoch")
 
@@ -233,16 +240,37 @@ class Conductor(Callback):
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if self._module is not None and self._continuity is not None and trainer.state.fn == "fit":
+            self._continuity.interrupt(trainer)
         self._finish()
 
     @override
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        # Not on an exception, after which a checkpoint may be saved that needs the totals.
+        if self._module is not None:
+            self._module._guide.scores.reset()
         self._finish()
 
     @property
     def _fit(self) -> Continuity:
         assert self._continuity is not None
         return self._continuity
+
+    def _start_epoch(self, trainer: Trainer, module: "GuideModule") -> None:
+        module._guide.scores.discard("train")
+        module._guide.accumulation.reset()
+        module._guide.seed.start_epoch(trainer)
+
+    def _start_batch(self, trainer: Trainer, module: "GuideModule", *place: int) -> None:
+        module._guide.is_filler = distribution.is_filler(trainer, *place)
+        self._before_filler = own_scores.BeforeFiller(trainer) if module._guide.is_filler else None
+
+    def _end_batch(self, trainer: Trainer, module: "GuideModule") -> None:
+        module._guide.is_filler = False
+        if self._before_filler is not None:
+            self._before_filler.restore(trainer)
+        if trainer.world_size > 1:
+            own_scores.keep_counts_exact(trainer)
 
     def _start_evaluation(self, trainer: Trainer, stage: str) -> None:
         if self._module is None:
@@ -259,7 +287,6 @@ class Conductor(Callback):
 
     def _finish(self) -> None:
         if self._module is not None:
-            self._module._guide.scores.reset()
             self._module._guide.is_filler = False
-        self._module = self._batch = None
+        self._module = self._batch = self._before_filler = None
         self._cleanup.close()

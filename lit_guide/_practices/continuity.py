@@ -3,10 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
 
-from lit_guide._practices import carry_over, changes
-from lit_guide._practices.readiness import overrides
+from lit_guide._practices import carry_over, changes, layer_switches
 from lit_guide._practices.table import Row
 from lit_guide.callbacks._support import position, ranks
 from lit_guide.callbacks._support.checkpoint_file import stamp, stamped
@@ -15,6 +14,10 @@ from lit_guide.callbacks._support.output import say
 
 if TYPE_CHECKING:
     from lit_guide.module import GuideModule
+
+# Lightning doesn't repeat an epoch's start. These do their work there, and can do it twice.
+_REPEATABLE = (GradientAccumulationScheduler, StochasticWeightAveraging)
+_LIBRARIES = ("lightning.", "pytorch_lightning.", "lit_guide.")
 
 
 class Continuity:
@@ -28,8 +31,10 @@ class Continuity:
         self._carried = carry_over.CarryOver({})
         self._saved_step: int | None = None
         self._step_before_batch: int | None = None
-        self.final_scores: dict[str, Any] = {}
+        self._switches_at_start: layer_switches.Switches = {}
+        self._saved_switches: layer_switches.Switches = {}
         self._at_cut: dict[str, Any] | None = None
+        self._generators_at_exception: Any = None
 
     def load(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         if position.is_resuming(trainer):
@@ -40,6 +45,7 @@ class Continuity:
                 f"{package} version": version
                 for package, version in ours.get("versions", {}).items()
             }
+            self._saved_switches = ours.get("layers", {})
             self._saved_step = checkpoint.get("global_step")
 
     def start_fit(self, trainer: Trainer) -> None:
@@ -75,15 +81,15 @@ class Continuity:
             share = self._shares[trainer.global_rank]
             self._carried = carry_over.CarryOver(share)
             self._step_before_batch = trainer.global_step if "gradients" in share else None
-        self.final_scores = self._shares[0].get("final_scores", {}) if self._shares else {}
         self._shares = []
         resumption.enter(trainer, lambda: self._before_first_batch(trainer))
         self._carried.start(trainer, module)
         if resumption.position.batches is not None:
             _announce_mid_epoch(trainer, module, resumption.position)
 
-    def start_epoch(self) -> None:
-        self._carried, self._at_cut, self.final_scores = carry_over.CarryOver({}), None, {}
+    def start_epoch(self, trainer: Trainer) -> None:
+        self._carried, self._at_cut = carry_over.CarryOver({}), None
+        self._switch_layers(trainer)
 
     def start_batch(self, trainer: Trainer) -> None:
         self._step_before_batch = trainer.global_step
@@ -96,6 +102,11 @@ class Continuity:
         if position.is_cut_short(trainer):
             # Ending the epoch drops its totals, which a checkpoint saved after the fit needs.
             self._at_cut = self._collect(trainer, module)
+        self._carried.log_the_rest(trainer)
+
+    def interrupt(self, trainer: Trainer) -> None:
+        """The caller is about to get its own generators back, and may then save a checkpoint."""
+        self._generators_at_exception = carry_over.generators(trainer)
 
     def end_fit(self, trainer: Trainer) -> None:
         if self._resumption is not None:
@@ -105,30 +116,47 @@ class Continuity:
     def save(self, trainer: Trainer, module: "GuideModule", checkpoint: dict[str, Any]) -> None:
         position.save(trainer, checkpoint)
         shares = self._shares or ranks.gather(self._at_cut or self._collect(trainer, module))
-        stamp(checkpoint, settings=changes.in_force(self._saved, self._asked), ranks=shares)
+        layers = self._saved_switches
+        if self._switches_at_start:
+            layers = layer_switches.changed_since(self._switches_at_start, trainer)
+        settings = changes.in_force(self._saved, self._asked)
+        stamp(checkpoint, settings=settings, ranks=shares, layers=layers)
+
+    def _switch_layers(self, trainer: Trainer) -> None:
+        """Once, after every `on_train_start`, which a resumed run goes through again."""
+        if not self._switches_at_start:
+            self._switches_at_start = layer_switches.read(trainer)
+            layer_switches.apply(self._saved_switches, trainer)
 
     def _before_first_batch(self, trainer: Any) -> None:
         self._carried.restore_generators(trainer)
-        # Lightning doesn't repeat the epoch's start, where this callback does its work.
+        self._switch_layers(trainer)
         for callback in trainer.callbacks:
-            if isinstance(callback, GradientAccumulationScheduler):
+            if isinstance(callback, _REPEATABLE):
                 callback.on_train_epoch_start(trainer, trainer.lightning_module)
 
     def _collect(self, trainer: Trainer, module: "GuideModule") -> dict[str, Any]:
+        self._carried.merge_sums(trainer)
         has_stepped = self._step_before_batch != trainer.global_step
-        return carry_over.collect(trainer, module, has_stepped)
+        share = carry_over.collect(trainer, module, has_stepped)
+        self._carried.hand_on(share)
+        if self._generators_at_exception is not None:
+            share["generators"] = self._generators_at_exception
+        return share
 
 
 def _has_stopped(stopper: Any) -> bool:
     return stopper.stopping_reason.name != "NOT_STOPPED"
 
 
-def _announce_mid_epoch(trainer: Trainer, module: "GuideModule", place: position.Position) -> None:
+def _announce_mid_epoch(trainer: Any, module: "GuideModule", place: position.Position) -> None:
     lines = [f"Resuming at step {trainer.global_step}, in epoch {place.epoch}."]
     if place.owed == "batch":
         lines.append("The checkpoint was saved inside a step, so that step may not repeat exactly.")
-    if overrides(module, "on_train_epoch_start"):
-        lines.append("on_train_epoch_start isn't called again, so checkpoint what it sets.")
+    for owner in (module, *trainer.callbacks):
+        if not type(owner).on_train_epoch_start.__module__.startswith(_LIBRARIES):
+            hook = f"{type(owner).__name__}.on_train_epoch_start"
+            lines.append(f"{hook} isn't called again, so checkpoint what it sets.")
     if not hasattr(trainer.train_dataloader, "load_state_dict") and not trainer.is_last_batch:
         lines.append(
             f"Your own loader starts over, so up to {place.batches} of this epoch's batches repeat "

@@ -4,19 +4,24 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.apply_func import move_data_to_device
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lit_guide.callbacks._support import internals, ranks
 
 
+def within(module: nn.Module) -> dict[str, Metric]:
+    """The Metrics among a module and all its parts, by name."""
+    return {name: part for name, part in module.named_modules() if isinstance(part, Metric)}
+
+
 def of(metric: Metric) -> dict[str, Any]:
     """The states and update counts of the metric and of those that it wraps."""
-    return {name: (part.metric_state, part.update_count) for name, part in _parts(metric).items()}
+    return {name: (part.metric_state, part.update_count) for name, part in within(metric).items()}
 
 
 def restore(metric: Metric, states: dict[str, Any]) -> None:
-    for name, part in _parts(metric).items():
+    for name, part in within(metric).items():
         if name in states and states[name][0].keys() == part.metric_state.keys():
             internals.set_metric_state(part, *states[name])
 
@@ -31,7 +36,7 @@ def merge_ranks(metric: Metric, device: torch.device) -> None:
         return
     shares = [share for share in shares if share[""][1]] or shares
     shares = move_data_to_device(shares, device)
-    for name, part in _parts(metric).items():
+    for name, part in within(metric).items():
         merged = {
             key: _merged([share[name][0][key] for share in shares], reduce)
             for key, reduce in internals.reductions_for_own_merge(part).items()
@@ -47,7 +52,3 @@ def _merged(values: list[Any], reduce: Any) -> Any:
     if getattr(reduce, "__name__", "") == "dim_zero_cat":
         return reduce(values)
     return torch.stack(values) if reduce is None else reduce(torch.stack(values))
-
-
-def _parts(metric: Metric) -> dict[str, Metric]:
-    return {name: part for name, part in metric.named_modules() if isinstance(part, Metric)}

@@ -61,10 +61,7 @@ class Scores:
             # On the CPU, because the progress bar reads it again after every batch.
             module.log("train_loss_step", self._latest_loss.cpu(), prog_bar=True)
 
-    def log(
-        self, module: "GuideModule", stage: str, others: Mapping[str, Tensor] | None = None
-    ) -> None:
-        """Logs the stage's scores, and `others` beside them or in their place."""
+    def log(self, module: "GuideModule", stage: str) -> None:
         trainer = module.trainer
         tallies = self._tallies.pop(stage, {})
         if not trainer.sanity_checking:
@@ -83,7 +80,7 @@ class Scores:
             }
             # Every rank has the same values. "max" keeps them exact, where a mean would round.
             module.log_dict(
-                {**scores, **(others or {})},
+                scores,
                 logger=False if several else None,
                 add_dataloader_idx=False,
                 sync_dist=True,

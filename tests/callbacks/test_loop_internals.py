@@ -14,6 +14,7 @@ from torchmetrics import MaxMetric, SumMetric
 
 from lit_guide.callbacks._support import internals
 from tests.callbacks.jobs import Plain, at, fit, loader, seen_at
+from tests.exact import processes
 from tests.exact.test_streams import Stateless
 from tests.helpers import quiet_trainer
 
@@ -144,9 +145,54 @@ def test_logged_metric_objects(training):
     assert [id(metric) for metric in seen[-1]] == [id(module.batches)] * training
 
 
-def test_training_epoch_scores():
-    seen = on_trainer("on_validation_end", internals.training_epoch_scores, Counting())
-    assert seen[-1] == {"batches": 4, "last": 3, "total": 6}
+def test_epoch_log_calls():
+    calls = on_trainer("on_validation_end", internals.epoch_log_calls, Counting())[-1].values()
+    found = [(call["name"], call["reduce_fx"], call["metric_attribute"]) for call in calls]
+    assert found == [("batches", "mean", "batches"), ("last", "max", None), ("total", "sum", None)]
+
+
+def test_log_again():
+    def again(module):
+        call = internals.epoch_log_calls(module.trainer)["training_step.total"] | {"name": "more"}
+        internals.log_again(module.trainer, call, torch.tensor(2.0)).value += 5
+
+    assert fit(Counting(), at("on_train_epoch_end", again)).callback_metrics["more"] == 7
+
+
+def test_synced_sums():
+    def read(trainer):
+        call = internals.epoch_log_calls(trainer)["training_step.total"]
+        internals.log_again(trainer, call | {"name": "shared", "sync_dist": True}, torch.ones(()))
+        return [total.meta.name for total in internals.synced_sums(trainer).values()]
+
+    assert on_trainer("on_train_batch_end", read, Counting())[-1] == ["shared"]
+
+
+def test_empty_state():
+    metric = MaxMetric()
+    metric.update(2)
+    assert internals.empty_state(metric) == {"max_value": -torch.inf}
+
+
+@pytest.mark.parametrize(("hook", "mode"), [("on_validation_end", True), ("on_train_end", None)])
+def test_modes_before_validation(hook, mode):
+    assert on_trainer(hook, internals.modes_before_validation)[-1].get("net") is mode
+
+
+def share_rank_as_buffer():
+    def share(module):
+        module.rank.fill_(module.global_rank + 1)
+        internals.share_buffers(module.trainer)
+        return int(module.rank)
+
+    module = Plain()
+    module.register_buffer("rank", torch.zeros(()))
+    return seen_at("on_train_start", share, module, **processes.on_ranks())
+
+
+@pytest.mark.slow
+def test_share_buffers(tmp_path):
+    assert processes.run(tmp_path, 2, share_rank_as_buffer) == [[1], [1]]
 
 
 def test_set_metric_state():

@@ -1,8 +1,10 @@
 """A small job with every source of randomness and state, and ways to stop it."""
 
 import contextlib
+import itertools
 import math
 import random
+import signal
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -98,6 +100,18 @@ class AtBatch(pl.Callback):
 
     def on_train_batch_end(self, trainer, *args):
         self._maybe(trainer, "on_train_batch_end")
+
+
+class AtCall(pl.Callback):
+    """Acts at any hook's n-th call, counted from 1."""
+
+    def __init__(self, hook, number, act):
+        calls = itertools.count(1)
+        setattr(self, hook, lambda trainer, *_, **__: next(calls) == number and act(trainer))
+
+
+def preempt(trainer):
+    signal.raise_signal(signal.SIGTERM)
 
 
 def crash(trainer):

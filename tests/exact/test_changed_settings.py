@@ -86,6 +86,13 @@ def test_another_torch_version_is_named(resume, tmp_path, capsys):
     assert f"torch version: 2.6.0 in the checkpoint, {torch.__version__}" in capsys.readouterr().out
 
 
+def test_another_thread_count_is_named(tmp_path, capsys, monkeypatch):
+    Job().run(tmp_path, max_steps=1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 99)
+    Job().run(tmp_path, ckpt_path="last", max_steps=2)
+    assert "in the checkpoint, 99 now. The new 99 is in force" in capsys.readouterr().out
+
+
 def test_another_batch_size_goes_on_from_the_same_sample(resume, tmp_path):
     resumed, said = resume(Job(data={"batch_size": 6}), max_epochs=1)
     order = Job().run(tmp_path / "unbroken", max_epochs=1).datamodule.load("train").read

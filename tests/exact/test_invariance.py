@@ -1,18 +1,21 @@
 """The same results for any split into batches, workers and processes."""
 
+import copy
 from functools import partial
 
 import pytest
 import torch
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from sklearn.metrics import roc_auc_score
+from torch import nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
-from torchmetrics import PearsonCorrCoef
+from torchmetrics import CatMetric, MeanMetric, PearsonCorrCoef
 from torchmetrics.classification import MulticlassAUROC
 
 from lit_guide import ClassificationModule, GuideDataModule, RegressionModule
 from tests.exact import processes
+from tests.exact.jobs import AtCall
 from tests.helpers import blobs, mlp, quiet_trainer, weights
 
 pytestmark = pytest.mark.slow
@@ -115,6 +118,64 @@ def test_evaluation_covers_each_sample_once(ranks, tmp_path):
             assert {name: scores[name] for name in expected} == pytest.approx(expected, abs=1e-5)
             batches = list(logits.split(batch_size)) if rank == 0 else []
             torch.testing.assert_close(predictions, batches)
+
+
+class LogsItsOwn(ClassificationModule):
+    def __init__(self):
+        super().__init__(mlp(), 3, guard=False)
+        self.means = nn.ModuleDict({"train_mean": MeanMetric(), "val_mean": MeanMetric()})
+        self.losses = CatMetric()
+
+    def record(self, stage, values):
+        options = {"on_step": False, "on_epoch": True, "sync_dist": True, "batch_size": len(values)}
+        self.means[f"{stage}_mean"].update(values)
+        self.log(f"{stage}_metric", self.means[f"{stage}_mean"], **options)
+        self.log(f"{stage}_mean", values.mean(), **options)
+        self.log(f"{stage}_sum", values.sum(), reduce_fx="sum", **options)
+
+    def training_step(self, batch, batch_idx):
+        self.record("train", batch[0][:, 0])
+        self.losses.update(loss := functional.cross_entropy(self(batch[0]), batch[1]))
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.record("val", batch[0][:, 0])
+        self.log("val_loss", 0.0, sync_dist=True)
+
+
+def own_scores():
+    results = []
+    for size, batch_size in EVALUATIONS:
+        trainer = quiet_trainer(max_epochs=2, **processes.on_ranks())
+        trainer.fit(LogsItsOwn(), GuideDataModule(blobs(size), blobs(size), batch_size=batch_size))
+        results.append({name: float(score) for name, score in trainer.callback_metrics.items()})
+    return results
+
+
+def test_a_users_own_steps_and_scores_count_each_sample_once(tmp_path):
+    for results in processes.run(tmp_path, 3, own_scores):
+        for (size, _), scores in zip(EVALUATIONS, results, strict=True):
+            total = blobs(size).tensors[0][:, 0].sum().item()
+            for stage in ("train", "val"):
+                found = [scores[f"{stage}_{name}"] for name in ("metric", "mean", "sum")]
+                assert found == pytest.approx([total / size, total / size, total], abs=1e-5)
+
+
+def validate_inside_a_window():
+    network = nn.Sequential(nn.BatchNorm1d(4), mlp())
+    trainer = quiet_trainer(val_check_interval=3, limit_train_batches=5, **processes.on_ranks())
+    kept = {}
+    keep = AtCall("on_validation_end", 2, lambda _: kept.update(net=copy.deepcopy(network)))
+    trainer.callbacks.append(keep)
+    data = GuideDataModule(blobs(40), blobs(9), batch_size=4)
+    trainer.fit(ClassificationModule(network, 3, accumulate=4), data)
+    return kept["net"], trainer.callback_metrics["val_loss"]
+
+
+def test_validation_inside_an_accumulation_window_scores_the_saved_buffers(tmp_path):
+    network, loss = processes.run(tmp_path, 2, validate_inside_a_window)[0]
+    inputs, labels = blobs(9).tensors
+    torch.testing.assert_close(loss, functional.cross_entropy(network.eval()(inputs), labels))
 
 
 def test_a_strategy_without_the_guarantees_trains_and_says_so(capsys):
