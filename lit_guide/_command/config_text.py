@@ -41,8 +41,6 @@ _BAD_LINES = {
         "there is a control character. Remove it."
     ),
 }
-# Its name before jsonargparse 4.49 is the second.
-_READ = "read_text" if hasattr(Path, "read_text") else "get_content"
 _Composer = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _load_yaml = get_loader("yaml")
 
@@ -57,19 +55,19 @@ class _FileText(str):
 @contextmanager
 def reading_configs(whole_config: str | None = None) -> Iterator[None]:
     """Covers `whole_config`, and each YAML file that jsonargparse opens, such as a section's."""
-    read_plainly = getattr(Path, _READ)
+    read_plainly = Path.read_text
 
-    def read(path: Path, *args: Any, **kwargs: Any) -> str:
+    def read(path: Path) -> str:
         is_whole = whole_config is not None and path.relative == whole_config
         is_config = is_whole or path.relative.lower().endswith((".yaml", ".yml"))
         # A URL and standard input have no such file.
         if not is_config or not os.path.exists(path.absolute):
-            return read_plainly(path, *args, **kwargs)
+            return read_plainly(path)
         text = _FileText(_decode(path))
         text.name, text.is_whole_config = path.relative, is_whole
         return text
 
-    with patch.object(Path, _READ, read):
+    with patch.object(Path, "read_text", read):
         yield
 
 
