@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
 from lit_guide.callbacks._guard.searching import TORCHS_OWN, can_be_opened, has_fields, is_library
@@ -71,7 +72,7 @@ class SharedNames:
 def _may_hold_something(value: Any) -> bool:
     kind = type(value)
     if not can_be_opened(kind):
-        return issubclass(kind, Tensor)
+        return issubclass(kind, (Tensor, np.ndarray, bytes, bytearray))
     return not (kind.__module__ in ("builtins", "collections") and not value)
 
 
