@@ -1,6 +1,7 @@
 """Writes a file whole or not at all."""
 
 import os
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
@@ -19,7 +20,7 @@ def write_whole(path: str, write: Callable[[IO[bytes]], object]) -> None:
             _write_beside(os.path.realpath(location), write)
         else:
             with filesystem.transaction, filesystem.open(location, "wb") as file:
-                write(file)
+                _write_open(file, write)
     except Exception as error:
         # torch.save turns the file's error into a RuntimeError about its archive.
         cause: BaseException | None = error
@@ -33,13 +34,22 @@ def write_whole(path: str, write: Callable[[IO[bytes]], object]) -> None:
         ) from cause
 
 
+def _write_open(file: IO[bytes], write: Callable[[IO[bytes]], object]) -> None:
+    try:
+        write(file)
+    except KeyboardInterrupt as interrupt:
+        # torch's unfinished writer aborts the process if it is freed after its file has closed.
+        traceback.clear_frames(interrupt.__traceback__)
+        raise
+
+
 def _write_beside(path: str, write: Callable[[IO[bytes]], object]) -> None:
     folder, name = os.path.split(path)
     # Always the same name, so that the next save clears away what a killed one left.
     partial = os.path.join(folder, f".{name}.partial")
     try:
         with open(partial, "wb") as file:
-            write(file)
+            _write_open(file, write)
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
