@@ -1,6 +1,7 @@
 """A trial as its caller sees it: a process that trains on request, and may fail in any way."""
 
 import multiprocessing
+import os
 import signal
 import sys
 import tempfile
@@ -48,7 +49,9 @@ class Trial:
         )
         # multiprocessing would run the caller's script again, which only its classes call for.
         hidden = mock.patch.dict(sys.modules, __main__=ModuleType("__main__"))
-        with nullcontext() if "__main__." in str(config) else hidden:
+        # It would also read a notebook's "" as the folder that the kernel started in.
+        imports = mock.patch.object(sys, "path", [entry or os.getcwd() for entry in sys.path])
+        with imports, nullcontext() if "__main__." in str(config) else hidden:
             self._process.start()
         theirs.close()
 
