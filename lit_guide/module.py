@@ -108,7 +108,10 @@ class GuideModule(LightningModule):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls.configure_callbacks = _installing_callbacks(cls.configure_callbacks)  # type: ignore[method-assign]
+        owner = next(base for base in cls.__mro__ if "configure_callbacks" in vars(base))
+        # A copy of an inherited wrapper would hide the override of a base that comes later.
+        if owner is cls or not issubclass(owner, GuideModule):
+            cls.configure_callbacks = _installing_callbacks(cls.configure_callbacks)  # type: ignore[method-assign]
 
     def step(self, batch: Any) -> Tensor | StepOutput:
         """Returns the batch's mean loss, or a `StepOutput`. All stages but predict use it."""

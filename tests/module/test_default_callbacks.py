@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import (
 )
 from torch.optim.lr_scheduler import StepLR
 
-from lit_guide import ClassificationModule, GuideDataModule
+from lit_guide import ClassificationModule, GuideDataModule, GuideModule
 from lit_guide.callbacks import Checkpoint, EpochReport, EvalModeAssertion, Guard, Summary
 from tests.helpers import blobs, mlp, quiet_trainer, weights
 from tests.module.jobs import classifier, fit, loader
@@ -101,6 +101,22 @@ def test_overriding_every_hook_without_super_changes_no_result():
     overriding = type("Overriding", (ClassificationModule,), silent)
     overriding_data = type("OverridingData", (GuideDataModule,), silent_data)
     assert run(overriding, overriding_data) == run(ClassificationModule, GuideDataModule)
+
+
+def test_the_callbacks_of_a_second_base_are_kept():
+    stop = EarlyStopping("val_loss")
+
+    class Stopping(GuideModule):
+        def configure_callbacks(self):
+            return [stop]
+
+    class Both(ClassificationModule, Stopping):
+        pass
+
+    trainer = quiet_trainer()
+    trainer.fit(Both(mlp(), 3), GuideDataModule(blobs()))
+    assert stop in trainer.callbacks
+    assert sum(isinstance(callback, Guard) for callback in trainer.callbacks) == 1
 
 
 def test_a_mixins_configure_callbacks_changes_no_result():
