@@ -12,7 +12,7 @@ from torchmetrics.classification import MulticlassAccuracy
 from typing_extensions import override
 
 from lit_guide._practices import batches
-from lit_guide._practices.targets import ClassScorer, HostCopy, score_values
+from lit_guide._practices.targets import ClassScorer, HostCopy, moves_batches_plainly, score_values
 from lit_guide.callbacks._support.errors import (
     InputError,
     check_callable,
@@ -119,12 +119,13 @@ class ClassificationModule(_TaskModule):
     # It moves the batch as Lightning does, so Lightning needn't warn of an override.
     @functools.wraps(GuideModule.transfer_batch_to_device)
     @override
-    def transfer_batch_to_device(
-        self, batch: Any, device: torch.device, dataloader_idx: int
-    ) -> Any:
+    def _call_batch_hook(self, hook_name: str, *args: Any) -> Any:
+        # Not the public hook, because overriding that makes Lightning warn beside a data module.
+        if hook_name != "transfer_batch_to_device" or not moves_batches_plainly(self):
+            return super()._call_batch_hook(hook_name, *args)
         # Read first, because a Hugging Face batch moves in place.
-        on_host = batches.find_target(batch, self.target_key)
-        moved = super().transfer_batch_to_device(batch, device, dataloader_idx)
+        on_host = batches.find_target(args[0], self.target_key)
+        moved = super()._call_batch_hook(hook_name, *args)
         self._guide_host_copy.keep(on_host, batches.find_target(moved, self.target_key))
         return moved
 

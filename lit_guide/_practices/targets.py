@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from lightning.pytorch.core.hooks import DataHooks
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lit_guide.callbacks._support import internals
 from lit_guide.callbacks._support.errors import InputError
 from lit_guide.step_output import StepOutput
 
@@ -24,6 +26,13 @@ def score_values(output: Tensor, target: Tensor, loss: Loss | None) -> StepOutpu
         )
     output, target = output.reshape(target.shape), target.to(output.dtype)
     return StepOutput((loss or functional.mse_loss)(output, target), output, target, len(target))
+
+
+def moves_batches_plainly(module: Any) -> bool:
+    """Whether batches reach the device unchanged, as they may not through a user's own hook."""
+    data = module.trainer.datamodule if internals.has_trainer(module) else None
+    owners = (type(owner) for owner in (module, data) if owner is not None)
+    return all(o.transfer_batch_to_device is DataHooks.transfer_batch_to_device for o in owners)
 
 
 class HostCopy:

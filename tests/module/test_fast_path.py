@@ -23,20 +23,25 @@ LABELS = {
 def test_labels_are_checked_without_reading_the_device(kind):
     # A meta tensor has no values, so any read raises.
     module = ClassificationModule(mlp().to("meta"), 3)
-    batch = module.transfer_batch_to_device(
-        [torch.ones(3, 4), LABELS[kind]], torch.device("meta"), 0
+    batch = module._apply_batch_transfer_handler(
+        [torch.ones(3, 4), LABELS[kind]], torch.device("meta")
     )
     assert module.step(batch).count == (2 if kind == "ignored" else 3)
 
 
 def test_labels_that_were_edited_on_the_device_are_read_there():
     module = ClassificationModule(mlp().to("meta"), 3)
-    batch = module.transfer_batch_to_device(
-        [torch.ones(3, 4), LABELS["classes"]], torch.device("meta"), 0
+    batch = module._apply_batch_transfer_handler(
+        [torch.ones(3, 4), LABELS["classes"]], torch.device("meta")
     )
     batch[1].add_(1)
     with pytest.raises(RuntimeError, match="meta"):
         module.step(batch)
+
+
+def test_a_fit_draws_no_warning_about_overridden_hooks(recwarn):
+    quiet_trainer().fit(ClassificationModule(mlp(), 3), GuideDataModule(blobs()))
+    assert [str(w.message) for w in recwarn if "overridden" in str(w.message)] == []
 
 
 @needs_cuda
