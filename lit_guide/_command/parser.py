@@ -11,6 +11,7 @@ from typing_extensions import override
 
 from lit_guide._command import blame, messages
 from lit_guide._command.config_text import reading_configs
+from lit_guide._command.imports import working_folder_pinned
 from lit_guide._command.parse_errors import DECIMAL_COMMA, condense
 
 
@@ -23,12 +24,12 @@ class GuideParser(LightningArgumentParser):
 
     @override
     def parse_args(self, *args: Any, **kwargs: Any) -> Namespace:
-        with reading_configs():
+        with reading_configs(), working_folder_pinned():
             return self._without_decimal_commas(super().parse_args(*args, **kwargs))
 
     @override
     def parse_object(self, *args: Any, **kwargs: Any) -> Namespace:
-        with reading_configs():
+        with reading_configs(), working_folder_pinned():
             return self._without_decimal_commas(super().parse_object(*args, **kwargs))
 
     @override

@@ -1,7 +1,6 @@
 """A trial as its caller sees it: a process that trains on request, and may fail in any way."""
 
 import multiprocessing
-import os
 import signal
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from unittest import mock
 import psutil
 import yaml
 
+from lit_guide._command.imports import working_folder_pinned
 from lit_guide._tuning import runner
 from lit_guide._tuning.protocol import Check, OutOfTime, TrialFailed
 from lit_guide._tuning.techniques import Setting, overlay
@@ -49,9 +49,7 @@ class Trial:
         )
         # multiprocessing would run the caller's script again, which only its classes call for.
         hidden = mock.patch.dict(sys.modules, __main__=ModuleType("__main__"))
-        # It would also read a notebook's "" as the folder that the kernel started in.
-        imports = mock.patch.object(sys, "path", [entry or os.getcwd() for entry in sys.path])
-        with imports, nullcontext() if "__main__." in str(config) else hidden:
+        with working_folder_pinned(), nullcontext() if "__main__." in str(config) else hidden:
             self._process.start()
         theirs.close()
 
