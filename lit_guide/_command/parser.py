@@ -23,7 +23,7 @@ class GuideParser(LightningArgumentParser):
         super().__init__(*args, **{"allow_abbrev": False, **kwargs})
 
     @override
-    def parse_args(self, *args: Any, **kwargs: Any) -> Namespace:
+    def parse_args(self, *args: Any, **kwargs: Any) -> Any:
         with reading_configs(), working_folder_pinned():
             return self._without_decimal_commas(super().parse_args(*args, **kwargs))
 
