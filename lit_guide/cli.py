@@ -110,7 +110,8 @@ class GuideCLI(LightningCLI):
                 log_beside_checkpoint(self, path, job)
         parser = internals.subcommand_parser(self, command)
         dump = partial(parser.dump, job, skip_none=False, format="yaml")
-        record = RunRecord(dump(), yaml.safe_load(dump(skip_link_targets=False))["model"])
+        # A module that takes no arguments has no section.
+        record = RunRecord(dump(), yaml.safe_load(dump(skip_link_targets=False)).get("model") or {})
         callbacks.insert(0, record)
         if command == "predict":
             callbacks.insert(1, PredictionFile(job.out, record))

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torchmetrics import MeanAbsoluteError, Metric
-from torchmetrics.classification import MulticlassAccuracy
 from typing_extensions import override
 
 from lit_guide._practices import batches
+from lit_guide._practices.accuracy import ShareCorrect
 from lit_guide._practices.targets import ClassScorer, HostCopy, moves_batches_plainly, score_values
 from lit_guide.callbacks._support.errors import (
     InputError,
@@ -131,9 +131,7 @@ class ClassificationModule(_TaskModule):
 
     @override
     def configure_metrics(self) -> dict[str, Metric]:
-        # The labels have been checked, and torchmetrics' own check costs more than the update.
-        accuracy = MulticlassAccuracy(self.num_classes, average="micro", validate_args=False)
-        return {"accuracy": accuracy}
+        return {"accuracy": ShareCorrect()}
 
     @override
     def _guide_compare(self, output: Tensor, target: Tensor, from_mapping: bool) -> StepOutput:

@@ -342,3 +342,9 @@ def cluster_environment(trainer: Trainer) -> Any:
 def signal_on_parents_death(number: int) -> None:
     """Replaces the SIGINT that torch sends a spawned rank when its parent dies. Linux only."""
     torch.multiprocessing._prctl_pr_set_pdeathsig(number)  # type: ignore[attr-defined]
+
+
+def replace_default_refresh_rate(bar: Any, per_second: int) -> None:
+    """Slows a RichProgressBar that would redraw 100 times a second. Older ones count batches."""
+    if bar.refresh_rate == 100:
+        bar._refresh_rate = per_second

@@ -55,6 +55,10 @@ class Preemption:
         if trainer.world_size > 1 and multiprocessing.parent_process() is not None:
             internals.signal_on_parents_death(signal.SIGTERM)
 
+    def may_be_requested(self, trainer: Trainer) -> bool:
+        """A quick answer, the same on all ranks. False means that `is_requested` is too."""
+        return trainer.world_size > 1 or bool(self._heard) or self._must_exit or self._must_requeue
+
     def is_requested(self, trainer: Trainer) -> bool:
         """Whether any rank has had a signal. All ranks must ask at the same point."""
         heard = self._heard.copy()

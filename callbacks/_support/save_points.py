@@ -54,6 +54,8 @@ class SavePoints:
             self._path = self._write(trainer)
 
     def _before_validation(self, trainer: Trainer) -> None:
+        if not (trainer.should_stop or self._preemption.may_be_requested(trainer)):
+            return
         is_last = position.is_epochs_last_batch(trainer)
         if internals.stops_early(trainer) and (not is_last or _is_validation_forced(trainer)):
             self._save_stop(trainer)

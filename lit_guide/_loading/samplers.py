@@ -66,15 +66,18 @@ class EpochOrder(DistributedSampler):
     def __iter__(self) -> Iterator[tuple[int, int]]:
         epoch, self.epoch = self.epoch, self.epoch + 1
         skipped, self.skipped_batches = self.skipped_batches * self.batch_size, 0
-        rank, ranks = self._placement or placement(None)
-        whole_steps, last, _ = self._last_batch()
-        whole = torch.arange(whole_steps * self.batch_size) * ranks + rank
-        places = torch.cat([whole, torch.tensor(last, dtype=torch.int64)])[skipped:] % self.size
-        order = epoch_order(self.size, self.seed, epoch, self._cumulative_weights)
         # In pieces, because a list of all positions would cost 36 bytes a sample.
-        for piece in order[places].split(4096):
+        for piece in self._positions(epoch)[skipped:].split(4096):
             for position in piece.tolist():
                 yield epoch, position
+
+    def _positions(self, epoch: int) -> Tensor:
+        rank, ranks = self._placement or placement(None)
+        whole_steps, last, _ = self._last_batch()
+        order = epoch_order(self.size, self.seed, epoch, self._cumulative_weights)
+        whole = order[: whole_steps * self.batch_size * ranks][rank::ranks]
+        positions = torch.cat([whole, order[[place % self.size for place in last]]])
+        return positions.int() if self.size < 2**31 else positions
 
     def _last_batch(self) -> tuple[int, range, bool]:
         """The number of whole steps, this rank's places after them, and whether those only fill."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
@@ -94,7 +95,10 @@ class KeyedSamples(Dataset):
     def _locate(self, keys: list[Key]) -> tuple[int, list[int]]:
         # The epoch travels with the key, so persistent workers never hold a stale one.
         pairs = [key if isinstance(key, tuple) else (0, key) for key in keys]
-        return pairs[0][0], [int(self.indices[position]) for _, position in pairs]
+        positions = [position for _, position in pairs]
+        if isinstance(self.indices, np.ndarray):
+            return pairs[0][0], self.indices[positions].tolist()
+        return pairs[0][0], [self.indices[position] for position in positions]
 
     def _read(self, epoch: int, index: int, generators: Sequence[bool]) -> Any:
         reseed(self.seed, "sample", epoch, index, only=generators)
@@ -157,4 +161,6 @@ def _rows(source: Any, indices: list[int]) -> Rows:
         source, indices = source.dataset, [int(source.indices[index]) for index in indices]
     rows = torch.tensor(indices)
     # Contiguous as stacking would make them, since the layout decides how kernels round.
-    return Rows([tensor[rows].contiguous() for tensor in source.tensors])
+    return Rows(
+        [tensor.index_select(0, rows.to(tensor.device)).contiguous() for tensor in source.tensors]
+    )

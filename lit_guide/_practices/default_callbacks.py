@@ -41,6 +41,10 @@ def install_callbacks(
 
     supply_checkpoint(callbacks, own)
 
+    for bar in (c for c in callbacks if type(c) is stock.RichProgressBar):
+        # Its default redraws after every step, which takes about a millisecond from training.
+        internals.replace_default_refresh_rate(bar, per_second=5)
+
     if brought(stock.ProgressBar) and not brought(EpochReport):
         callbacks.append(EpochReport())
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -128,8 +129,10 @@ class _Tally:
                 "predictions. Return StepOutput(loss, preds, target)."
             )
         given = (output.preds,) if output.target is None else (output.preds, output.target)
-        arguments = apply_to_collection(given, Tensor, _for_metrics)
-        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+        arguments = [apply_to_collection(part, Tensor, _for_metrics) for part in given]
+        kind = self._device.type
+        is_mixed = torch.is_autocast_enabled(kind)
+        with torch.no_grad(), torch.autocast(kind, enabled=False) if is_mixed else nullcontext():
             for metric in self._metrics.values():
                 metric.update(*arguments)
 

@@ -268,3 +268,10 @@ def test_pose_as_worker():
     finally:
         internals.pose_as_worker()
     assert get_worker_info() is None
+
+
+@pytest.mark.parametrize(("given", "expected"), [(100, 5), (20, 20), (0, 0)])
+def test_replace_default_refresh_rate(given, expected):
+    bar = pl.callbacks.RichProgressBar(refresh_rate=given)
+    internals.replace_default_refresh_rate(bar, per_second=5)
+    assert bar.refresh_rate == expected

@@ -8,10 +8,10 @@ import torch
 from lightning.pytorch.cli import SaveConfigCallback
 from torch.nn.functional import cross_entropy
 
-from lit_guide import GuideCLI
+from lit_guide import ClassificationModule, GuideCLI, GuideDataModule
 from tests.command.jobs import RUNS, checkpoint, job, named, result, run, saved_network, write
 from tests.command.project import Blobs, Module, Net, PlainData, PlainModule, Spy
-from tests.helpers import weights
+from tests.helpers import blobs, mlp, weights
 
 
 def own_config(**model):
@@ -96,3 +96,18 @@ def test_a_subclass_may_add_a_command():
 
     Exporting(Module, trainer_class=Trainer, args=["export", "--config", write(own_config())])
     assert Path("weights.pt").exists()
+
+
+class WithoutArguments(ClassificationModule):
+    def __init__(self):
+        super().__init__(mlp(), 3)
+
+
+class BlobData(GuideDataModule):
+    def __init__(self):
+        super().__init__(blobs())
+
+
+def test_classes_that_take_no_arguments_run():
+    cli = GuideCLI(WithoutArguments, BlobData, args=["fit", "--trainer.max_epochs=1"])
+    assert cli.trainer.global_step == 2
