@@ -16,6 +16,11 @@ from lit_guide.callbacks._guard.layers import HAVE_A_FAST_PATH
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.module_hooks import ModuleHooks, eagerly, is_capturing
 
+# The function that `torch.compile` returns. Older releases of torch name it `_fn`.
+_COMPILED_CALLS = frozenset(
+    f"_TorchDynamoContext.__call__.<locals>.{name}" for name in ("compile_wrapper", "_fn")
+)
+
 
 @dataclass(slots=True)
 class Operation:
@@ -186,7 +191,7 @@ class Tracer(TorchFunctionMode):
             cleanup.callback(sys.setprofile, None)
 
     def _profile(self, frame: FrameType, event: str, argument: Any) -> None:
-        if event == "call" and frame.f_code.co_name == "compile_wrapper":
+        if event == "call" and frame.f_code.co_qualname in _COMPILED_CALLS:
             run = self._run
             self._is_compiled[run.activity] = True
             self.stop()
