@@ -159,8 +159,7 @@ def _is_plain_tensors(source: Any) -> bool:
 def _rows(source: Any, indices: list[int]) -> Rows:
     while isinstance(source, Subset):
         source, indices = source.dataset, [int(source.indices[index]) for index in indices]
-    rows = torch.tensor(indices)
+    size = len(source)
+    rows = torch.tensor([index + size if index < 0 else index for index in indices])
     # Contiguous as stacking would make them, since the layout decides how kernels round.
-    return Rows(
-        [tensor.index_select(0, rows.to(tensor.device)).contiguous() for tensor in source.tensors]
-    )
+    return Rows([t.index_select(0, rows.to(t.device)).contiguous() for t in source.tensors])

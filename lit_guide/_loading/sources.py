@@ -35,7 +35,7 @@ def length(source: Any) -> int | None:
 
 
 def check_stackable(split: str, source: Any) -> None:
-    """The default collation turns a sample's list into a list of batches, which no model expects."""
+    """Default collation turns a sample's list into a list of batches, which no model expects."""
     has_no_format = (
         hasattr(source, "with_format") and getattr(source, "format", {}).get("type", "") is None
     )

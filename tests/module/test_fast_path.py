@@ -77,7 +77,7 @@ def test_a_tensor_dataset_read_at_once_gives_the_same_batches():
     at_once, one_by_one = (
         list(
             GuideDataModule(
-                Subset(kind(*tensors), range(3, 20)), batch_size=4, seed=0
+                Subset(kind(*tensors), range(-3, 14)), batch_size=4, seed=0
             ).train_dataloader()
         )
         for kind in (TensorDataset, OneByOne)
