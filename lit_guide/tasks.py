@@ -1,6 +1,5 @@
 """Ready-made modules for classification and regression."""
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -116,8 +115,6 @@ class ClassificationModule(_TaskModule):
         self._guide_scorer = ClassScorer(num_classes)
         self._guide_host_copy = HostCopy()
 
-    # It moves the batch as Lightning does, so Lightning needn't warn of an override.
-    @functools.wraps(GuideModule.transfer_batch_to_device)
     @override
     def _call_batch_hook(self, hook_name: str, *args: Any) -> Any:
         # Not the public hook, because overriding that makes Lightning warn beside a data module.

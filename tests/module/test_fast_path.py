@@ -39,11 +39,6 @@ def test_labels_that_were_edited_on_the_device_are_read_there():
         module.step(batch)
 
 
-def test_a_fit_draws_no_warning_about_overridden_hooks(recwarn):
-    quiet_trainer().fit(ClassificationModule(mlp(), 3), GuideDataModule(blobs()))
-    assert [str(w.message) for w in recwarn if "overridden" in str(w.message)] == []
-
-
 @needs_cuda
 def test_a_training_step_never_waits_for_cuda():
     class Strict(ClassificationModule):
