@@ -81,6 +81,15 @@ class Schedule:
                     f"OneCycleLR ends after {cycle.total_steps} steps, but this run has {steps}. "
                     "Leave total_steps out to have it filled in; a finished cycle can't be resumed."
                 )
+        warmup = self._options.warmup_steps
+        if warmup and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            steps = trainer.estimated_stepping_batches
+            if 0 < steps < warmup:
+                say(
+                    trainer,
+                    f"warning: the run has {steps} steps and warmup_steps is {warmup}, so the rate "
+                    "never reaches its full value. Lower warmup_steps, or train for longer.",
+                )
         if _own_plateau_schedulers(trainer, ("step",)) and not monitor.has_validation(trainer):
             raise InputError(
                 "With scheduler_interval='step', ReduceLROnPlateau steps after each validation, "

@@ -15,8 +15,8 @@ from torch.optim.lr_scheduler import (
     StepLR,
 )
 
-from lit_guide import ClassificationModule
-from tests.helpers import mlp, quiet_trainer
+from lit_guide import ClassificationModule, GuideDataModule
+from tests.helpers import blobs, mlp, quiet_trainer
 from tests.module.jobs import classifier, fit, loader, rates
 
 halving = partial(StepLR, step_size=1, gamma=0.5)
@@ -140,3 +140,10 @@ def test_the_tuner_sets_lr_and_leaves_the_weights():
     torch.testing.assert_close(module.model.state_dict(), mlp().state_dict())
     trainer.fit(module, loader())
     assert spy.seen == [suggestion] * 5
+
+
+@pytest.mark.parametrize(("warmup_steps", "is_said"), [(2, False), (3, True)])
+def test_a_warm_up_that_outlasts_the_run_is_pointed_out(warmup_steps, is_said, capsys):
+    module = ClassificationModule(mlp(), 3, warmup_steps=warmup_steps)
+    quiet_trainer().fit(module, GuideDataModule(blobs()))
+    assert ("never reaches its full value" in capsys.readouterr().out) == is_said
