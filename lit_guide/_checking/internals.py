@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
+
 from lit_guide._checking.patching import NAMESPACES, wrap
 
 
@@ -57,15 +59,23 @@ def move_root_folder(trainer: Any, folder: str) -> None:
     trainer._default_root_dir = folder
 
 
-def limit_evaluation(undo: ExitStack, trainer: Any, batches: int) -> None:
-    """Unlike `limit_val_batches`, this doesn't look like the user's wish to drop samples."""
+def limit_evaluation(undo: ExitStack, trainer: Any, limit: Callable[[float], float]) -> None:
+    """Gives each loader `limit(its batches)`, which won't look like a wish to drop samples."""
     loop = trainer._evaluation_loop
 
     def setup_data(original: Callable[[], None]) -> None:
         original()
-        loop._max_batches = [min(count, batches) for count in loop._max_batches]
+        loop._max_batches = list(map(limit, loop._max_batches))
 
     wrap(undo, loop, "setup_data", setup_data)
+
+
+def limit_running_loader(trainer: Any, loader: int, limit: Callable[[float], float]) -> None:
+    """The same from within an evaluation, for one loader. It holds for later evaluations too."""
+    loop = trainer._evaluation_loop
+    # The iterator reads its limits from this very list.
+    loop._max_batches[loader] = limit(loop._max_batches[loader])
+    loop._data_fetcher.length = sized_len(loop._combined_loader)
 
 
 def validate_also(undo: ExitStack, trainer: Any, is_due: Callable[[], bool]) -> None:

@@ -84,6 +84,8 @@ class _Ending:
         outcome, has_started = self._session.outcome(), self._session.has_started
         if not problem and not has_started:
             problem = "started no Trainer, so nothing was checked"
+        elif problem and self._session.has_shortened:
+            problem += ". The check had skipped batches; LIT_GUIDE=1 guards a whole run instead"
         result = {
             "status": FAILED if problem else CLEAN if outcome.is_clean else FOUND,
             "problem": problem,

@@ -51,6 +51,10 @@ class Session(ExitStack):
         self._hush_lightning()
         return self
 
+    @property
+    def has_shortened(self) -> bool:
+        return any(each.has_shortened for each in self._shorteners)
+
     def outcome(self) -> Outcome:
         findings = {(f.rule, f.severity, f.where): f for g in self._guards for f in g.findings}
         return Outcome(

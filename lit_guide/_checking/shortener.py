@@ -13,7 +13,9 @@ from typing import Any
 from typing_extensions import override
 
 from lit_guide._checking import internals
+from lit_guide._checking.evaluations import ShortEvaluations
 from lit_guide.callbacks import Guard, GuardError
+from lit_guide.callbacks._guard.attributes import own_classes
 from lit_guide.callbacks._guard.short_run import HandEvaluations, ShortRun
 from lit_guide.callbacks._support.internals import is_accumulating
 from lit_guide.callbacks.checks.gradients.schedule_fit import planned_run
@@ -29,7 +31,9 @@ _FEWEST_ROUND_BATCHES, _MOST_ROUND_BATCHES = 8, 320
 _BATCHES_WITHOUT_A_STEP = 128
 # The first batches are slow with imports, compiling and the guard's probes.
 _UNTIMED_BATCHES = 4
-_EVALUATION_BATCHES = 32
+# Hooks may evaluate by hand every ten epochs, or every hundred batches.
+_MOST_ROUNDS_FOR_HOOKS, _LONG_ROUND_STEPS = 11, 102
+_LOOP_HOOKS = ("on_train_batch_end", "on_train_epoch_start", "on_train_epoch_end")
 
 
 class Shortener(ShortRun):
@@ -47,6 +51,7 @@ class Shortener(ShortRun):
         self._rounds = self._first_step = 0
         self._began = math.inf
         self._is_validation_due = self._is_skip_due = self._is_closing = False
+        self._evaluations = ShortEvaluations()
         self._start_round()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -61,7 +66,7 @@ class Shortener(ShortRun):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # Predictions stay whole, since the script goes on to use them.
         if stage != "predict":
-            internals.limit_evaluation(self._undo, trainer, _EVALUATION_BATCHES)
+            self._evaluations.install(self._undo, trainer)
         if stage == "fit" and self._guard._watch:
             self._guard._watch.run.add(HandEvaluations, [])
             internals.validate_also(self._undo, trainer, lambda: self._needs_validation(trainer))
@@ -92,6 +97,20 @@ class Shortener(ShortRun):
             self._start_round()
         else:
             self._is_closing = self._is_skip_due = True
+
+    @override
+    def on_validation_batch_end(
+        self,
+        trainer: Any,
+        pl_module: Any,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._evaluations.finish_batch(trainer, batch_idx, dataloader_idx)
+
+    on_test_batch_end = on_validation_batch_end
 
     @override
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
@@ -136,14 +155,25 @@ class Shortener(ShortRun):
         if batches < _FEWEST_ROUND_BATCHES or not (steps or may_hide_steps):
             return False
         is_late = time.monotonic() - self._round_began > _ROUND_SECONDS
+        is_long = self._rounds == _ROUNDS and self._awaits_evaluation(module.trainer)
+        most_steps = _LONG_ROUND_STEPS if is_long else _ROUND_STEPS
         # The epoch's last window is still to come.
-        return steps + 1 >= _ROUND_STEPS or batches >= _MOST_ROUND_BATCHES or is_late
+        return steps + 1 >= most_steps or batches >= _MOST_ROUND_BATCHES or is_late
 
     def _has_seen_enough(self, trainer: Any, rounds: int) -> bool:
         is_late = time.monotonic() - self._began > _ROUNDS * _ROUND_SECONDS
         wants_more = self.steps < _FEWEST_STEPS or self._guard._is_undecided()
-        is_enough = rounds >= _MOST_ROUNDS or (rounds >= _ROUNDS and (is_late or not wants_more))
-        return trainer.strategy.broadcast(is_enough)
+        most = _MOST_ROUNDS if wants_more else _ROUNDS
+        if self._awaits_evaluation(trainer):
+            most = _MOST_ROUNDS_FOR_HOOKS
+        return trainer.strategy.broadcast(rounds >= (_ROUNDS if is_late else most))
+
+    def _awaits_evaluation(self, trainer: Any) -> bool:
+        """Whether there has been none, and one of the script's own hooks may yet run one."""
+        if self.evaluations or trainer.enable_validation:
+            return False
+        kinds = own_classes([trainer.lightning_module, *trainer.callbacks])
+        return any(hook in vars(kind) for kind in kinds for hook in _LOOP_HOOKS)
 
     def _needs_validation(self, trainer: Any) -> bool:
         is_ending = self.batches > self._round_start[0] and (

@@ -12,7 +12,7 @@ import pytest
 from lit_guide.__main__ import main
 from lit_guide.callbacks import Finding
 from tests.checking.jobs import alarms, contents, session
-from tests.helpers import REPOSITORY, run_python
+from tests.helpers import REPOSITORY, process_environment, run_python
 
 MISTAKES = REPOSITORY / "examples" / "mistakes"
 RULES = {
@@ -119,6 +119,18 @@ def test_a_failure_shows_the_scripts_traceback_even_if_the_script_hides_it(proje
     assert 'KeyError: "the script\'s own"' in err
     assert "_checking" not in err
     assert contents() == project
+
+
+@pytest.mark.slow
+def test_a_failure_after_skipped_batches_says_so(capfd, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", process_environment()["PYTHONPATH"])
+    Path("whole.py").write_text(
+        "from tests.checking.jobs import *\n"
+        "Long.on_train_epoch_end = lambda job: job.seen[499]\n"
+        "pl.Trainer().fit(Long())\n"
+    )
+    assert main(["check", "whole.py"]) == 2
+    assert "IndexError. The check had skipped batches" in capfd.readouterr().err
 
 
 @pytest.mark.slow

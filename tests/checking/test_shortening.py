@@ -79,6 +79,30 @@ def test_slow_steps_make_for_shorter_epochs(stopped_clock):
     assert check(Slow()).steps == 3 * 9
 
 
+@pytest.mark.parametrize(
+    ("batches", "seconds", "expected"),
+    [([100], [0.01], [100]), ([600], [0], [32]), ([50, 60, 70], [0, 1, 0.05], [50, 9, 32])],
+)
+def test_only_a_long_validation_is_cut(stopped_clock, batches, seconds, expected):
+    class Timed(Long):
+        def val_dataloader(self):
+            return [DataLoader(blobs(2 * size, seed=size), batch_size=2) for size in batches]
+
+        def on_validation_start(self):
+            self.counts = [0] * len(batches)
+
+        def validation_step(self, batch, batch_idx, dataloader_idx=0):
+            stopped_clock.now += seconds[dataloader_idx]
+            self.counts[dataloader_idx] += 1
+            super().validation_step(batch, batch_idx)
+
+        def on_validation_end(self):
+            assert self.trainer.sanity_checking or self.counts == expected
+
+    outcome = check(Timed())
+    assert (outcome.evaluations, alarms(outcome)) == (3, [])
+
+
 def test_tiny_epochs_are_repeated_until_there_are_steps_enough():
     job = Long()
     job.train_dataloader = lambda: DataLoader(blobs(32), batch_size=8, shuffle=True)
@@ -280,3 +304,18 @@ def test_hand_written_evaluations_count():
             self.train()
 
     assert check(ByHand(), limit_val_batches=0).evaluations == 3
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_train_batch_end"])
+def test_a_rare_hand_written_evaluation_is_waited_for(hook):
+    @torch.no_grad()
+    def evaluate(job, outputs=None, batch=None, batch_idx=None):
+        if (job.current_epoch == 9) if batch_idx is None else (batch_idx == 99):
+            job.score = sum(map(job.loss, job.val_dataloader()))
+
+    outcome = check(type("Rare", (Long,), {hook: evaluate})(), limit_val_batches=0)
+    assert (outcome.evaluations, alarms(outcome)) == (1, ["train-mode-in-eval"])
+
+
+def test_without_a_hook_no_evaluation_is_waited_for():
+    assert check(Long(), limit_val_batches=0).epochs == 3
