@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
+from torch.compiler import is_compiling
 from typing_extensions import override
 
 from lit_guide.callbacks._memory import out_of_memory, picture
@@ -16,7 +17,6 @@ from lit_guide.callbacks._memory.text import closing_report
 from lit_guide.callbacks._memory.usage import Usage
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks._support.errors import InputError
-from lit_guide.callbacks._support.module_hooks import is_capturing
 from lit_guide.callbacks._support.namespaces import Callback
 from lit_guide.callbacks._support.output import say
 
@@ -107,12 +107,12 @@ class MemoryReport(Callback):
     @override
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         # Under manual optimization, this and the next are called from a step that may be compiled.
-        if not is_capturing() and self._recording and self._recording.watch:
+        if not is_compiling() and self._recording and self._recording.watch:
             self._recording.watch.before_backward(loss)
 
     @override
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        if not is_capturing() and self._recording and self._recording.watch:
+        if not is_compiling() and self._recording and self._recording.watch:
             self._recording.watch.read_gradients()
 
     @override

@@ -11,7 +11,7 @@ import torch
 from lit_guide.callbacks._memory import internals
 from lit_guide.callbacks._memory.breakdown import OUTSIDE, labels_of
 from lit_guide.callbacks._memory.recording import Recording, shapes_of
-from lit_guide.callbacks._memory.sizes import amount
+from lit_guide.callbacks._memory.sizes import GIB, KIB, MIB, amount
 from lit_guide.callbacks._memory.text import breakdown_lines, usage_lines
 from lit_guide.callbacks._support.output import shortlist
 
@@ -20,6 +20,8 @@ _SIGNS = re.compile(
     r"out of memory|can't allocate memory|Cannot allocate memory|not enough memory|bad_alloc"
     r"|_STATUS_ALLOC_FAILED"
 )
+_REQUEST = re.compile(r"[Tt]ried to allocate ([\d.]+) (bytes|[KMG]iB)")
+_UNITS = {"bytes": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB}
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -54,7 +56,8 @@ def explain(recording: Recording, error: BaseException) -> str:
     lines += usage_lines(recording.usage) + breakdown_lines(recording.breakdown)
     if recording.breakdown.totals().get("activations", 0) > had_activations:
         lines.append("These are the failed batch's, as far as it got. It may need more.")
-    advice = _for_evaluation(recording) if recording.phase and not is_training else []
+    advice = _for_one_huge_tensor(recording, error) if had_activations else []
+    advice += _for_evaluation(recording) if recording.phase and not is_training else []
     advice += _for_the_host(recording, is_training) + (_for_training(recording) * is_training)
     lines += ["What to try:", *(f"  - {line}" for line in advice)] if advice else []
     if recording.usage.device.type == "cuda":
@@ -73,6 +76,18 @@ def _headline(recording: Recording, error: BaseException) -> str:
         + (f", in {layer}" if layer else "")
         + (f", on rank {trainer.global_rank}." if trainer.world_size > 1 else ".")
     )
+
+
+def _for_one_huge_tensor(recording: Recording, error: BaseException) -> list[str]:
+    """The other remedies save a part of what is held, which is then beside the point."""
+    request = _REQUEST.search(str(error))
+    size = float(request[1]) * _UNITS[request[2]] if request else 0
+    if size <= sum(recording.breakdown.totals().values()):
+        return []
+    return [
+        f"Check the shapes at the traceback's last line: it asked for {amount(size)} at once, "
+        "more than a whole step has held. A broadcast may be larger than meant."
+    ]
 
 
 def _for_training(recording: Recording) -> list[str]:

@@ -12,8 +12,8 @@ from lit_guide.callbacks._memory.usage import Usage
 
 # A batch is also measured when it is this much larger than all before it.
 _LARGER = 1.04
-# An epoch's first batch is measured, since layers may have thawed, unless epochs are very short.
-_SHORTEST_GAP = 40
+# Otherwise the run must be this many times as long as at the last one. An epoch's start needs less.
+_LONGER, _LONGER_AT_EPOCH_START = 16, 4
 
 
 class Recording:
@@ -38,6 +38,8 @@ class Recording:
         self._batch_size: int | None = None
         self._first_step: int | None = None
         self._last_measured = self._next_sample = self._most_elements = 0
+        self._evaluations = 0
+        self._trained: list[bool] = []
         self._is_new_phase = self._is_new_epoch = self._has_failed = self._has_stepped = False
 
     def enter(self, phase: str) -> None:
@@ -75,14 +77,17 @@ class Recording:
             if self._has_stepped:
                 self.collect()
         if self.batches >= self._next_sample:
-            self._next_sample = self.batches + 1 + self.batches // 10
+            self._next_sample = self.batches + max(self.batches // 5, 1)
             self.usage.sample(self.batches)
 
     def start_eval_batch(self, batch: Any) -> None:
         self.batch = batch
         if self._is_new_phase and not self._has_failed:
             self._is_new_phase = False
-            self.watch = BatchWatch(self.module, self.usage, None)
+            self._evaluations += 1
+            # The first, second, fourth and so on. The others are likely to be the same.
+            if self._evaluations.bit_count() == 1:
+                self.watch = BatchWatch(self.module, self.usage, None)
 
     def finish_eval_batch(self) -> None:
         self.batch = None
@@ -123,11 +128,16 @@ class Recording:
         elements = elements_in(batch)
         is_larger = elements > _LARGER * self._most_elements
         self._most_elements = elements if is_larger else self._most_elements
-        gap = self.batches - self._last_measured
-        # Early epochs are all measured, however short.
-        starts_epoch = self._is_new_epoch and gap >= min(_SHORTEST_GAP, self.batches // 4)
-        self._is_new_epoch = False
-        return is_larger or starts_epoch or self.batches < 2 or gap >= 7 * self._last_measured
+        longer = _LONGER
+        if self._is_new_epoch:
+            self._is_new_epoch = False
+            longer = 0 if self._has_thawed() else _LONGER_AT_EPOCH_START
+        return is_larger or self.batches >= longer * self._last_measured
+
+    def _has_thawed(self) -> bool:
+        """Whether other parameters are trained than when this was last asked."""
+        before, self._trained = self._trained, [p.requires_grad for p in self.module.parameters()]
+        return before != self._trained
 
     def _watch_train_batch(self, batch: Any) -> None:
         self._last_measured = self.batches

@@ -1,6 +1,8 @@
 """What the process, its loader workers and its device hold at a moment, and at most."""
 
+import mmap
 import multiprocessing
+import os
 import sys
 import time
 from contextlib import suppress
@@ -21,6 +23,19 @@ class Sample(NamedTuple):
     batches: int
     phase: str
     sizes: dict[str, int]
+
+
+def resident_bytes(*, with_mapped_files: bool = True) -> int:
+    """What this process has in memory. Only Linux can leave out the pages of mapped files."""
+    if sys.platform != "linux":
+        return psutil.Process().memory_info().rss
+    # psutil reads the same file, and takes five times as long.
+    file = os.open("/proc/self/statm", os.O_RDONLY)
+    try:
+        _, resident, mapped, *_ = os.read(file, 256).split()
+    finally:
+        os.close(file)
+    return (int(resident) - (0 if with_mapped_files else int(mapped))) * mmap.PAGESIZE
 
 
 def allocated_bytes(device: torch.device) -> int | None:
@@ -67,14 +82,9 @@ class Usage:
         self.most_workers = self.most_worker_bytes = 0
         self._phase = ""
         self._marks: dict[str, int] = {}
-        self._process = psutil.Process()
         self._worker_bytes = self._bytes_per_worker = 0
         self._started, self._seconds_on_workers = time.perf_counter(), 0.0
         self.first = self.latest = self._read()
-
-    def __getstate__(self) -> dict[str, object]:
-        # A psutil.Process holds a lock. A copy is only read.
-        return {**self.__dict__, "_process": None}
 
     def enter(self, phase: str) -> None:
         self._read_marks()
@@ -88,7 +98,7 @@ class Usage:
         """A quick look for the sake of the peaks, from inside a batch."""
         allocated = allocated_bytes(self.device)
         if allocated is None:
-            self._reach("process", self._process.memory_info().rss + self._worker_bytes)
+            self._reach("process", resident_bytes() + self._worker_bytes)
         else:
             self._reach("allocated", allocated)
 
@@ -104,7 +114,7 @@ class Usage:
 
     def _read(self) -> dict[str, int]:
         self._read_workers()
-        sizes = {"process": self._process.memory_info().rss + self._worker_bytes}
+        sizes = {"process": resident_bytes() + self._worker_bytes}
         if self._worker_bytes:
             sizes["workers"] = self._worker_bytes
         return sizes | device_sizes(self.device)

@@ -106,6 +106,13 @@ def test_workers_count_with_their_own_memory_but_not_with_what_they_share(capsys
     assert "Loader workers (2) are included" in capsys.readouterr().out
 
 
+def test_resident_memory_is_what_psutil_reads():
+    memory = psutil.Process().memory_info()
+    own = memory.rss - getattr(memory, "shared", 0)
+    assert usage.resident_bytes() == pytest.approx(memory.rss, abs=MIB)
+    assert usage.resident_bytes(with_mapped_files=False) == pytest.approx(own, abs=MIB)
+
+
 def test_the_history_stays_short_and_keeps_both_ends():
     record = usage.Usage(torch.device("cpu"))
     record.enter("training")

@@ -91,6 +91,19 @@ def test_the_last_breakdown_and_the_remedies_come_with_figures(error, capsys):
     assert "as far as it got" not in out
 
 
+@pytest.mark.parametrize(
+    ("words", "shown"),
+    [
+        ("you tried to allocate 4294967296 bytes", ["4.00 GiB"]),
+        ("Tried to allocate 20.00 MiB", ["20.0 MiB"]),
+        ("Tried to allocate 2.00 KiB", []),
+    ],
+)
+def test_one_request_that_dwarfs_a_step_comes_first(words, shown, capsys):
+    failing_fit(error := torch.OutOfMemoryError(words), raises(error))
+    assert re.findall(r"try:\n.*asked for (.*) at once", capsys.readouterr().out) == shown
+
+
 def test_a_precision_that_is_in_use_is_not_advised(capsys):
     failing_fit(error := MemoryError(), raises(error), precision="bf16-mixed")
     out = capsys.readouterr().out
