@@ -36,7 +36,7 @@ _SMALLEST_BYTES = 16 * KIB
 
 @dataclass
 class Holder:
-    """One attribute, over all the layers of a class that have it. It refers to no tensor.
+    """An attribute or a metric's state, over all objects of a class. It refers to no tensor.
 
     Attributes:
         places: The bytes at each attribute's path, and at the paths inside it.
@@ -77,8 +77,8 @@ class Census:
                     size = self._size(attribute.value, attribute.path, places, _DEEPEST, is_data)
                     if places:
                         owner = type(attribute.owner)
-                        cause = f"{owner.__name__}.{attribute.name}"
                         is_metric = any(base.__name__ == "Metric" for base in owner.__mro__)
+                        cause = f"{owner.__name__}.{'state' if is_metric else attribute.name}"
                         holder = holders.setdefault(cause, Holder(is_metric))
                         holder.size_bytes += size
                         holder.places |= places

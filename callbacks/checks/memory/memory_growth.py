@@ -4,17 +4,17 @@ from collections import defaultdict
 from itertools import chain, cycle
 from typing import Any
 
-import psutil
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._memory.out_of_memory import is_out_of_memory
-from lit_guide.callbacks._memory.sizes import KIB, MIB, amount
-from lit_guide.callbacks._memory.usage import allocated_bytes
+from lit_guide.callbacks._memory.sizes import GIB, KIB, MIB, amount
+from lit_guide.callbacks._memory.usage import allocated_bytes, resident_bytes
 from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.memory.census import Census, Holder, loaders_in
+from lit_guide.callbacks.checks.memory.emptying import is_emptied_between_epochs
 from lit_guide.callbacks.checks.memory.trend import Growth, Point, Trend
 from lit_guide.callbacks.finding import Severity
 
@@ -29,6 +29,8 @@ _LONGEST_GAP_FACTOR = 100
 _BATCHES_BETWEEN_GLANCES = 12
 _FAST, _SLOW = MIB // 2, 4 * KIB
 _WORTH_A_LOOK, _WORTH_A_HINT, _WORTH_A_WARNING = 3 * MIB, 8 * MIB, 32 * MIB
+_MOST_FOR_AN_EPOCH = GIB
+_MOST_SHARES = 4
 _WHY = "At this rate a long run will run out of memory."
 
 
@@ -71,9 +73,11 @@ class MemoryGrowth(Check):
 
     Known false alarms and misses:
         It warns of a cache outside a dataset that gains 0.5 MiB a step and isn't full by step 96,
-        and of a list that grows as fast until a longer epoch ends. It searches the modules, the
-        callbacks, the data module, the datasets, their classes, hooks and globals. Growth
-        elsewhere is reported without a name, and growth in loader workers is missed.
+        and of a list that grows as fast until a longer epoch ends, unless an epoch's hook itself
+        empties it and it will stay below 1 GiB. A cache that fills at random can look steady by
+        chance. It searches the modules, the callbacks, the data module, the datasets, their
+        classes, hooks and globals. Growth elsewhere is reported without a name, and growth in
+        loader workers is missed.
     """
 
     rule = "memory-growth"
@@ -82,7 +86,6 @@ class MemoryGrowth(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._census = Census(run)
-        self._process = psutil.Process()
         self._holders: dict[str, Trend] = defaultdict(Trend)
         self._totals: dict[str, Trend] = defaultdict(Trend)
         self._gaps = chain(_OPENING_GAPS, cycle(_GAPS))
@@ -90,6 +93,9 @@ class MemoryGrowth(Check):
         self._next_count = self._next_glance = next(self._gaps)
         self._rising: set[str] = set()
         self._highest: dict[str, int] = {}
+        self._at_last_count: dict[str, int] = {}
+        self._first_total_bytes = 0.0
+        self._has_run_out = False
 
     @override
     def on_train_batch_start(self, batch: Any) -> None:
@@ -101,12 +107,13 @@ class MemoryGrowth(Check):
     def on_exception(self, exception: BaseException) -> None:
         # No new count: there may be no memory for one.
         if is_out_of_memory(exception):
+            self._has_run_out = True
             self._judge(12, _WORTH_A_WARNING, "warning")
 
     @override
     def on_end(self) -> None:
         if self._last_count and self._batches >= self._last_count + _SHORTEST_GAP:
-            self._count()
+            self._count(self._in_use())
         self._judge(40, _WORTH_A_WARNING, "warning")
         self._judge(12, _WORTH_A_HINT, "hint")
 
@@ -118,8 +125,8 @@ class MemoryGrowth(Check):
 
     def _glance(self) -> None:
         """Counts ever more rarely, but often again when something starts to rise."""
-        risen = set()
-        for where, size in self._in_use().items():
+        risen, in_use = set(), self._in_use()
+        for where, size in in_use.items():
             highest = self._highest.get(where, size)
             if size > highest + _WORTH_A_LOOK:
                 risen.add(where)
@@ -127,8 +134,9 @@ class MemoryGrowth(Check):
         # In the opening steps, which are counted often anyway, the schedule must not shift.
         is_news = risen - self._rising and self._batches > _FIRST_VERDICT
         if is_news or self._batches >= self._next_count:
-            self._count()
-            self._judge(_EVIDENCE, _WORTH_A_WARNING, "warning")
+            if is_news or not self._is_calm(in_use):
+                self._count(in_use)
+                self._judge(_EVIDENCE, _WORTH_A_WARNING, "warning")
             trends = (self._holders | self._totals).items()
             risen |= {name for name, trend in trends if trend.latest_rate() >= _FAST / 2}
             if risen - self._rising:
@@ -138,29 +146,43 @@ class MemoryGrowth(Check):
             self._next_count = self._batches + factor * next(self._gaps)
         self._next_glance = min(self._next_count, self._batches + _BATCHES_BETWEEN_GLANCES)
 
+    def _is_calm(self, in_use: dict[str, int]) -> bool:
+        """While nothing grows, one count for each doubling of the run's length is enough."""
+        return (
+            self._batches < 2 * self._last_count
+            and self._census.total_bytes - self._first_total_bytes < _SLOW / 4 * self._last_count
+            and all(in_use[at] < size + _WORTH_A_LOOK for at, size in self._at_last_count.items())
+        )
+
     def _in_use(self) -> dict[str, int]:
-        memory, device = self._process.memory_info(), self.run.trainer.strategy.root_device
+        device = self.run.trainer.strategy.root_device
         # Pages of mapped files are resident too, but the system takes them back when it must.
-        sizes = {"the process": memory.rss - getattr(memory, "shared", 0)}
+        sizes = {"the process": resident_bytes(with_mapped_files=False)}
         allocated = allocated_bytes(device)
         return sizes if allocated is None else {**sizes, str(device): allocated}
 
-    def _count(self) -> None:
-        self._last_count, epoch = self._batches, self.run.trainer.current_epoch
-        holders = self._census.take()
+    def _count(self, in_use: dict[str, int]) -> None:
+        holders, epoch = self._census.take(), self.run.trainer.current_epoch
+        if not self._last_count:
+            self._first_total_bytes = self._census.total_bytes
+        self._last_count, self._at_last_count = self._batches, in_use
         for cause in dict.fromkeys([*self._holders, *holders]):
             holder = holders.get(cause) or Holder(is_metric=False)
             self._holders[cause].add(Point(self._batches, epoch, holder.size_bytes, holder))
-        for where, size in self._in_use().items():
+        for where, size in in_use.items():
             self._totals[where].add(Point(self._batches, epoch, size, self._census.total_bytes))
 
     def _judge(self, batches: int, least_bytes: int, severity: Severity) -> None:
-        for cause, trend in self._holders.items():
-            for growth in trend.growths(batches):
+        steady = {cause: trend.growths(batches) for cause, trend in self._holders.items()}
+        together = sum(growths[0].bytes_per_batch for growths in steady.values() if growths)
+        for cause, growths in steady.items():
+            for growth in growths:
+                # One leak may be spread over a few lists, as of inputs, outputs and targets.
+                shares = min(together / growths[0].bytes_per_batch, _MOST_SHARES)
+                matters = _matters(growth, least_bytes, _WORTH_A_WARNING, shares)
                 # The tail of a cache that fills ever more slowly can look steady for a while.
                 is_tail = growth.size_bytes < growth.earlier_bytes
-                is_new = (cause, "warning") not in self._reported
-                if is_new and not is_tail and _matters(growth, least_bytes, _WORTH_A_WARNING):
+                if matters and not is_tail and (cause, "warning") not in self._reported:
                     self._name(cause, growth, severity)
                     break
         # Allocators make the totals noisy, so they take the full evidence.
@@ -189,7 +211,7 @@ class MemoryGrowth(Check):
         before, now = growth.first.detail.places, growth.last.detail.places
         gains = {place: size - before.get(place, 0) for place, size in now.items()}
         grown = [path for path in growth.last.detail.attributes if gains[path] > 0]
-        if all(map(self.is_ignored, grown)):
+        if all(map(self.is_ignored, grown)) or self._may_wait_for_epoch_end(grown[0], growth):
             return
         # The innermost place that accounts for the growth, unless several layers share in it.
         whole = [p for p, gain in gains.items() if gain >= 0.75 * growth.size_bytes]
@@ -205,6 +227,12 @@ class MemoryGrowth(Check):
             modules=grown,
             severity=severity,
         )
+
+    def _may_wait_for_epoch_end(self, path: str, growth: Growth) -> bool:
+        trainer = self.run.trainer
+        is_small = growth.bytes_per_batch * trainer.num_training_batches <= _MOST_FOR_AN_EPOCH
+        is_open = is_small and not (growth.outlasts_epoch or self._has_run_out)
+        return is_open and is_emptied_between_epochs(trainer, path)
 
     def _report_unnamed(self, where: str, growth: Growth, severity: Severity) -> None:
         self.report(
@@ -224,11 +252,11 @@ class MemoryGrowth(Check):
         )
 
 
-def _matters(growth: Growth, least_if_fast: int, least_if_slow: int) -> bool:
-    if growth.bytes_per_batch >= _FAST:
-        return growth.size_bytes >= least_if_fast
-    is_large = growth.size_bytes >= least_if_slow
-    return is_large and growth.outlasts_epoch and growth.bytes_per_batch >= _SLOW
+def _matters(growth: Growth, least_if_fast: int, least_if_slow: int, shares: float = 1) -> bool:
+    if shares * growth.bytes_per_batch >= _FAST:
+        return shares * growth.size_bytes >= least_if_fast
+    is_lasting = growth.outlasts_epoch and not growth.is_levelling_off
+    return is_lasting and growth.size_bytes >= least_if_slow and growth.bytes_per_batch >= _SLOW
 
 
 def _is_in_memory(dataset: Any) -> bool:

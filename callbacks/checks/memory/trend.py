@@ -25,12 +25,14 @@ class Growth:
     Attributes:
         outlasts_epoch: Whether it went on well past an epoch's end, where lists are emptied.
         earlier_bytes: How far the size had risen before this began.
+        is_levelling_off: Whether the whole trend, this rise and what came before, has slowed.
     """
 
     first: Point
     last: Point
     outlasts_epoch: bool
     earlier_bytes: float
+    is_levelling_off: bool
 
     @property
     def batches(self) -> int:
@@ -70,12 +72,25 @@ class Trend:
         """Every steady rise that is still going on, the longest first."""
         if self.latest_rate() <= 0:
             return []
-        points, lowest = self._points, self._points[0].size_bytes
+        points, lowest, last = self._points, self._points[0].size_bytes, self._points[-1]
+        has_slowed = _has_slowed(points)
         return [
-            Growth(first, points[-1], points[-3].epoch > first.epoch, first.size_bytes - lowest)
+            Growth(
+                first, last, points[-3].epoch > first.epoch, first.size_bytes - lowest, has_slowed
+            )
             for start, first in enumerate(points[:-_STRETCHES])
-            if points[-1].batches - first.batches >= fewest_batches and _is_steady(points[start:])
+            if last.batches - first.batches >= fewest_batches and _is_steady(points[start:])
         ]
+
+
+def _has_slowed(points: list[Point]) -> bool:
+    """Compares the two halves, without the first eighth, which may hold a warm-up."""
+    first, span = points[0].batches, points[-1].batches - points[0].batches
+    early, middle = (
+        min(points[:-1], key=lambda point: abs(point.batches - first - share * span))
+        for share in (1 / 8, 1 / 2)
+    )
+    return early is not middle and _rate(middle, points[-1]) < 0.8 * _rate(early, middle)
 
 
 def _is_steady(points: list[Point]) -> bool:

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lit_guide.callbacks import Guard
 from lit_guide.callbacks.checks.memory.census import Census
+from lit_guide.callbacks.checks.memory.trend import Point, Trend
 from tests.checks.jobs import Job, assert_named, assert_sound, run_job
 from tests.helpers import blobs
 
@@ -42,6 +43,7 @@ class Keeps(Job):
         self.kept, self.by_key, self.helper = [], {}, SimpleNamespace(rows=[])
         self.nested = {"train": defaultdict(list), "fixed": mib(4)}
         self.register_buffer("bank", torch.zeros(0), persistent=False)
+        self.array = np.empty(0)
         self.net[0].seen, self.net[3].seen = [], []
 
     def training_step(self, batch, batch_idx):
@@ -90,6 +92,7 @@ LEAKS = {
     "nested['train']['x']": lambda job: job.nested["train"]["x"].append(bytes(MIB)),
     "helper.rows": lambda job: job.helper.rows.append(mib().numpy()[:1]),
     "bank": lambda job: setattr(job, "bank", torch.empty(len(job.bank) + MIB // 4)),
+    "array": lambda job: setattr(job, "array", np.empty(len(job.array) + MIB // 8)),
     "net.0.seen": in_two_layers,
     "KEPT": lambda job: KEPT.append(mib()[0]),
 }
@@ -101,6 +104,20 @@ def test_a_mib_a_step_is_named_within_100_steps_unless_it_is_emptied(holder):
     assert (finding.where, finding.step) == (holder, 96)
     assert rate_mib(finding) == pytest.approx(1, rel=0.05)
     assert not alone(lambda: Keeps(LEAKS[holder], empties=True))
+
+
+@pytest.mark.parametrize(
+    ("end_epoch", "steps", "is_named"),
+    [
+        (lambda job: job.kept.clear(), 200, False),
+        (lambda job: job.kept.clear(), 2000, True),
+        (lambda job: len(job.kept) and job.by_key.clear(), 200, True),
+    ],
+)
+def test_a_list_that_the_epochs_end_will_empty_may_fill_if_it_fits(end_epoch, steps, is_named):
+    job = type("Summarizes", (Keeps,), {"on_train_epoch_end": end_epoch})
+    found = alone(lambda: job(append, steps=steps), max_steps=97)
+    assert [finding.where for finding in found] == ["kept"] * is_named
 
 
 def test_a_callback_that_collects_is_named():
@@ -125,6 +142,22 @@ def test_a_metric_that_is_never_reset_is_named(resets):
 
     found = [(f.where, "reset the metric" in f.fix) for f in alone(build)]
     assert found == ([] if resets else [("values.value", True)])
+
+
+def test_a_leak_that_is_spread_over_attributes_is_named_in_each():
+    def spread(job):
+        for kept in (job.kept, job.helper.rows, KEPT):
+            kept.append(mib(1 / 3))
+
+    found = alone(lambda: Keeps(spread, steps=200), max_steps=100)
+    assert {finding.where for finding in found} == {"kept", "helper.rows", "KEPT"}
+
+
+def test_the_states_of_a_metric_are_one_leak():
+    job = Keeps(lambda job: job.score.update(mib(0.5)[None], mib(0.5)[None]))
+    job.score = torchmetrics.CosineSimilarity()
+    (finding,) = alone(lambda: job)
+    assert "score.preds, score.target grow by 1.0 MiB" in finding.message
 
 
 def test_outputs_of_validation_that_are_never_cleared_are_named():
@@ -225,6 +258,18 @@ def test_what_levels_off_is_quiet(kind):
     assert not alone(lambda: Keeps(LEVELS_OFF[kind], steps=40))
 
 
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [(lambda n: 1 - 0.99**n, True), (lambda n: n, False), (lambda n: n + 99 * (n > 5), False)],
+    ids=["cache", "leak", "leak after warm-up"],
+)
+def test_a_gradual_slowing_shows_over_the_whole_trend(size, expected):
+    trend = Trend()
+    for batches in range(0, 200, 10):
+        trend.add(Point(batches, 0, size(batches) + batches % 40 * size(1) / 5))
+    assert {growth.is_levelling_off for growth in trend.growths(30)} == {expected}
+
+
 class Cached(Dataset):
     def __init__(self, how):
         self.samples, self.how, self.read = blobs(120), how, {}
@@ -264,4 +309,4 @@ def test_5000_sound_steps_are_quiet_and_rarely_counted(monkeypatch):
     counts, take = [], Census.take
     monkeypatch.setattr(Census, "take", lambda self: counts.append(1) or take(self))
     assert not alone(lambda: Textbook(id, steps=1250))
-    assert len(counts) < 100
+    assert len(counts) < 40
