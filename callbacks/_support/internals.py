@@ -1,6 +1,7 @@
 """Every use of Lightning's private attributes. Each function has a test of its own."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -348,3 +349,29 @@ def replace_default_refresh_rate(bar: Any, per_second: int) -> None:
     """Slows a RichProgressBar that would redraw 100 times a second. Older ones count batches."""
     if bar.refresh_rate == 100:
         bar._refresh_rate = per_second
+
+
+def keep_going(trainer: Any) -> None:
+    """Moves the Trainer's limits on just before it reaches them.
+
+    Until then they stay as the job set them, because modules compute schedules from them.
+    """
+    trainer.should_stop = False
+    if trainer.max_steps != -1:
+        trainer.fit_loop.epoch_loop.max_steps = max(trainer.max_steps, trainer.global_step + 1)
+    if trainer.max_epochs != -1:
+        trainer.fit_loop.max_epochs = max(trainer.max_epochs, trainer.current_epoch + 2)
+
+
+def compiled_code_draws_like_eager() -> AbstractContextManager[Any]:
+    """Inductor otherwise has a random number generator of its own."""
+    from torch._inductor import config
+
+    return config.patch(fallback_random=True)
+
+
+def compilations() -> int:
+    """A count that rises whenever the compiler works, even on code that makes no graph."""
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"] + counters["frames"]["total"]

@@ -7,15 +7,13 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule
 from typing_extensions import override
 
-from lit_guide._profiling import internals
 from lit_guide._profiling.by_hand import announcing_manual_optimization
 from lit_guide._profiling.parts import BACKWARD, FORWARD
 from lit_guide._profiling.plan import Plan, Progress
 from lit_guide._profiling.recording import Recording
 from lit_guide._profiling.setting import Setting, read_setting
 from lit_guide._profiling.timeline import Step, Timeline
-from lit_guide._tuning.internals import keep_going
-from lit_guide.callbacks._support.internals import is_accumulating
+from lit_guide.callbacks._support import internals
 
 _WARM_UP, _TIMED, _TRACED, _DONE = range(4)
 # A job that compiles for ever is measured as it is.
@@ -87,11 +85,12 @@ class Session(Callback):
 
     @override
     def on_train_batch_end(self, trainer: Any, pl_module: LightningModule, *_: Any) -> None:
-        self._is_accumulating = pl_module.automatic_optimization and is_accumulating(trainer)
+        is_automatic = pl_module.automatic_optimization
+        self._is_accumulating = is_automatic and internals.is_accumulating(trainer)
         self._batches_in_epoch += 1
         self.steps_of_job += not self.has_outlasted_job
         if self._plan.may_outlast_job:
-            keep_going(trainer)
+            internals.keep_going(trainer)
             if 0 <= self._own_limits[1] <= trainer.global_step:
                 self._outlast_job(trainer)
 

@@ -13,8 +13,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
-from lit_guide._tuning import internals
 from lit_guide._tuning.numerics import FirstStep, Samples
+from lit_guide.callbacks._support import internals
 from lit_guide.callbacks._support.loss_scaling import loss_scaler
 from lit_guide.seeding import seed_generators
 

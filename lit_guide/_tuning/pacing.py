@@ -13,12 +13,11 @@ from lightning.pytorch.callbacks import Timer
 from torch import Tensor
 from typing_extensions import override
 
-from lit_guide._tuning import internals
 from lit_guide._tuning.batches import BatchSwap
 from lit_guide._tuning.facts import Facts, gather_facts
 from lit_guide._tuning.first_step import FirstStepRecorder
 from lit_guide._tuning.protocol import Opening, Turn
-from lit_guide.callbacks._support.internals import is_accumulating
+from lit_guide.callbacks._support import internals
 
 _WARM_UP_STEPS = 3
 
@@ -55,7 +54,7 @@ class Pacer(Callback):
     @override
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._batches += 1
-        if not (pl_module.automatic_optimization and is_accumulating(trainer)):
+        if not (pl_module.automatic_optimization and internals.is_accumulating(trainer)):
             next(self._script)
         internals.keep_going(trainer)
 

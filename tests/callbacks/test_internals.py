@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import lightning.pytorch as pl
 import pytest
+import torch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins import MixedPrecision, Precision
@@ -275,3 +276,34 @@ def test_replace_default_refresh_rate(given, expected):
     bar = pl.callbacks.RichProgressBar(refresh_rate=given)
     internals.replace_default_refresh_rate(bar, per_second=5)
     assert bar.refresh_rate == expected
+
+
+@pytest.mark.parametrize("limits", [{"max_epochs": 1}, {"max_epochs": -1, "max_steps": 2}])
+def test_keep_going(limits):
+    def until_step_10(module):
+        module.trainer.should_stop = True
+        if module.global_step < 10:
+            internals.keep_going(module.trainer)
+
+    trainer = quiet_trainer(callbacks=[at("on_train_batch_end", until_step_10)], **limits)
+    trainer.fit(Plain(), loader())
+    assert trainer.global_step == 10
+
+
+def test_compiled_code_draws_like_eager():
+    from torch._inductor import config
+
+    with internals.compiled_code_draws_like_eager():
+        assert config.fallback_random
+    assert not config.fallback_random
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compilations():
+    double = torch.compile(lambda values: 2 * values, backend="eager")
+    counts = [internals.compilations()]
+    for size in (2, 2, 3):
+        double(torch.ones(size))
+        counts.append(internals.compilations())
+    assert counts[0] < counts[1] == counts[2] < counts[3]

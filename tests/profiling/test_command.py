@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 from lit_guide.__main__ import main
-from lit_guide._profiling.internals import compilations
+from lit_guide.callbacks._support.internals import compilations
 from tests.command.jobs import job, named, write
 from tests.command.project import Spy
 from tests.helpers import process_environment

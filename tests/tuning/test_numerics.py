@@ -1,4 +1,4 @@
-"""How much two first steps may differ, and the private parts that trials rely on."""
+"""How much two first steps may differ."""
 
 import math
 from dataclasses import replace
@@ -6,11 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import Callback
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
-from lit_guide._tuning import internals
 from lit_guide._tuning.first_step import FirstStepRecorder, NoDropout
 from lit_guide._tuning.numerics import FirstStep, disagreement
 from tests.command.project import PlainModule
@@ -71,19 +69,6 @@ def test_the_recorded_step_is_plain_torchs_without_dropout(has_scaler):
         assert recorded.updates[f"model.{name}"] == pytest.approx(-0.1 * gradient, abs=1e-4)
 
 
-@pytest.mark.parametrize("limits", [{"max_epochs": 1}, {"max_epochs": -1, "max_steps": 2}])
-def test_keep_going_trains_past_either_limit(limits):
-    class UntilStep20(Callback):
-        def on_train_batch_end(self, trainer, *_):
-            trainer.should_stop = True
-            if trainer.global_step < 20:
-                internals.keep_going(trainer)
-
-    trainer = quiet_trainer(callbacks=[UntilStep20()], **limits)
-    trainer.fit(PlainModule(mlp()), DataLoader(blobs(), 8))
-    assert trainer.global_step == 20
-
-
 @pytest.mark.usefixtures("fresh_compiler")
 def test_code_still_compiles_whole_with_dropout_off():
     # Code that fell back to eager would pass every check.
@@ -93,11 +78,3 @@ def test_code_still_compiles_whole_with_dropout_off():
         compiled = torch.compile(network, backend="eager", fullgraph=True)(images)
     torch.manual_seed(0)
     torch.testing.assert_close(compiled, network.eval()(images))
-
-
-def test_inductor_is_told_to_draw_like_eager_code_for_a_while():
-    from torch._inductor import config
-
-    with internals.compiled_code_draws_like_eager():
-        assert config.fallback_random
-    assert not config.fallback_random
