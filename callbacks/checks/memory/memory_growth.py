@@ -1,7 +1,6 @@
 """The rule memory-growth."""
 
 from collections import defaultdict
-from itertools import chain, cycle
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
@@ -15,20 +14,12 @@ from lit_guide.callbacks._memory.usage import allocated_bytes, resident_bytes
 from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.memory.census import Census, Holder, loaders_in
 from lit_guide.callbacks.checks.memory.emptying import is_emptied_between_epochs
+from lit_guide.callbacks.checks.memory.pacing import EVIDENCE, FIRST_VERDICT, SHORTEST_GAP, Pacing
 from lit_guide.callbacks.checks.memory.trend import Growth, Point, Trend
 from lit_guide.callbacks.finding import Severity
 
-# Batches between counts. They differ, so that a list which is emptied at regular times can't seem
-# to grow. With the opening ones they put the first verdict at batch 96: in time for the first
-# hundred, and as late as can be, to let caches fill.
-_SHORTEST_GAP = 4
-_OPENING_GAPS, _GAPS = (_SHORTEST_GAP,) * 3, (7, 12, 8, 13, 9, 14, 10, 11)
-_EVIDENCE = sum(_GAPS)
-_FIRST_VERDICT = sum(_OPENING_GAPS) + _EVIDENCE
-_LONGEST_GAP_FACTOR = 100
-_BATCHES_BETWEEN_GLANCES = 12
 _FAST, _SLOW = MIB // 2, 4 * KIB
-_WORTH_A_LOOK, _WORTH_A_HINT, _WORTH_A_WARNING = 3 * MIB, 8 * MIB, 32 * MIB
+_WORTH_A_HINT, _WORTH_A_WARNING = 8 * MIB, 32 * MIB
 _MOST_FOR_AN_EPOCH = GIB
 _MOST_SHARES = 4
 _WHY = "At this rate a long run will run out of memory."
@@ -88,18 +79,14 @@ class MemoryGrowth(Check):
         self._census = Census(run)
         self._holders: dict[str, Trend] = defaultdict(Trend)
         self._totals: dict[str, Trend] = defaultdict(Trend)
-        self._gaps = chain(_OPENING_GAPS, cycle(_GAPS))
-        self._batches = self._last_count = self._rising_since = 0
-        self._next_count = self._next_glance = next(self._gaps)
-        self._rising: set[str] = set()
-        self._highest: dict[str, int] = {}
-        self._at_last_count: dict[str, int] = {}
-        self._first_total_bytes = 0.0
+        self._pacing = Pacing()
+        self._batches = 0
+        self._growing: set[str] = set()
         self._has_run_out = False
 
     @override
     def on_train_batch_start(self, batch: Any) -> None:
-        if self._batches >= self._next_glance:
+        if self._batches >= self._pacing.next_glance:
             self._glance()
         self._batches += 1
 
@@ -112,47 +99,25 @@ class MemoryGrowth(Check):
 
     @override
     def on_end(self) -> None:
-        if self._last_count and self._batches >= self._last_count + _SHORTEST_GAP:
+        if 0 < self._pacing.last_count <= self._batches - SHORTEST_GAP:
             self._count(self._in_use())
         self._judge(40, _WORTH_A_WARNING, "warning")
         self._judge(12, _WORTH_A_HINT, "hint")
 
     @override
     def is_undecided(self) -> bool:
-        return self._batches <= _FIRST_VERDICT and any(
+        return self._batches <= FIRST_VERDICT and any(
             trend.latest_rate() >= _FAST for trend in self._holders.values()
         )
 
     def _glance(self) -> None:
-        """Counts ever more rarely, but often again when something starts to rise."""
-        risen, in_use = set(), self._in_use()
-        for where, size in in_use.items():
-            highest = self._highest.get(where, size)
-            if size > highest + _WORTH_A_LOOK:
-                risen.add(where)
-            self._highest[where] = max(size, highest)
-        # In the opening steps, which are counted often anyway, the schedule must not shift.
-        is_news = risen - self._rising and self._batches > _FIRST_VERDICT
-        if is_news or self._batches >= self._next_count:
-            if is_news or not self._is_calm(in_use):
-                self._count(in_use)
-                self._judge(_EVIDENCE, _WORTH_A_WARNING, "warning")
+        in_use = self._in_use()
+        if self._pacing.wants_count(self._batches, in_use):
+            self._count(in_use)
+            self._judge(EVIDENCE, _WORTH_A_WARNING, "warning")
             trends = (self._holders | self._totals).items()
-            risen |= {name for name, trend in trends if trend.latest_rate() >= _FAST / 2}
-            if risen - self._rising:
-                self._rising_since = self._batches
-            self._rising = risen
-            factor = min(max((self._batches - self._rising_since) // 50, 1), _LONGEST_GAP_FACTOR)
-            self._next_count = self._batches + factor * next(self._gaps)
-        self._next_glance = min(self._next_count, self._batches + _BATCHES_BETWEEN_GLANCES)
-
-    def _is_calm(self, in_use: dict[str, int]) -> bool:
-        """While nothing grows, one count for each doubling of the run's length is enough."""
-        return (
-            self._batches < 2 * self._last_count
-            and self._census.total_bytes - self._first_total_bytes < _SLOW / 4 * self._last_count
-            and all(in_use[at] < size + _WORTH_A_LOOK for at, size in self._at_last_count.items())
-        )
+            self._growing = {name for name, trend in trends if trend.latest_rate() >= _FAST / 2}
+        self._pacing.plan(self._batches, self._growing)
 
     def _in_use(self) -> dict[str, int]:
         device = self.run.trainer.strategy.root_device
@@ -163,9 +128,7 @@ class MemoryGrowth(Check):
 
     def _count(self, in_use: dict[str, int]) -> None:
         holders, epoch = self._census.take(), self.run.trainer.current_epoch
-        if not self._last_count:
-            self._first_total_bytes = self._census.total_bytes
-        self._last_count, self._at_last_count = self._batches, in_use
+        self._pacing.note_count(self._batches, in_use, self._census.total_bytes)
         for cause in dict.fromkeys([*self._holders, *holders]):
             holder = holders.get(cause) or Holder(is_metric=False)
             self._holders[cause].add(Point(self._batches, epoch, holder.size_bytes, holder))
@@ -187,7 +150,7 @@ class MemoryGrowth(Check):
                     break
         # Allocators make the totals noisy, so they take the full evidence.
         for where, trend in self._totals.items():
-            for growth in trend.growths(_EVIDENCE):
+            for growth in trend.growths(EVIDENCE):
                 is_explained = growth.last.detail - growth.first.detail > growth.size_bytes / 3
                 if is_explained or (where, "warning") in self._reported:
                     break
