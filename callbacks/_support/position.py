@@ -115,6 +115,7 @@ class Resumption:
         loop = trainer.fit_loop
         if not loop.restarting or "advance" in vars(loop.epoch_loop):
             return
+        internals.restore_early_loaders(trainer)
         self.restore_scores(trainer)
         if self.position.batches is not None:
             internals.before_resumed_batch(

@@ -73,6 +73,9 @@ JOBS = {
         module={"scheduler": partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=15)},
         trainer={"max_steps": 15, "max_epochs": None, "log_every_n_steps": 2},
     ),
+    "a schedule sized by the run": Job(
+        module={"scheduler": partial(lr_scheduler.OneCycleLR, max_lr=0.1)}
+    ),
     "early stopping": Job(patience=2, trainer={"max_epochs": 9}),
     "early stopping in mid-epoch": Job(
         patience=3, trainer={"val_check_interval": 4, "max_epochs": 9}
