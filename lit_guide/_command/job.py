@@ -26,6 +26,9 @@ from lit_guide._command.record import RunRecord
 from lit_guide.callbacks._support import internals
 from lit_guide.cli import GuideCLI
 
+# The finder's search costs many steps, and picks a rate that needn't be the same in each run.
+_ALWAYS_LEFT_OUT = (RunRecord, stock.Checkpoint, stock.EarlyStopping, stock.LearningRateFinder)
+
 
 @dataclass(frozen=True)
 class ThrowawayRun:
@@ -56,7 +59,7 @@ def throwaway_run(
     without: tuple[type, ...] = (),
     **trainer_settings: Any,
 ) -> Iterator[ThrowawayRun]:
-    """Builds the job as `fit` would, but with no checkpoints, logs or early stopping.
+    """Builds the job as `fit` would, but with no checkpoints, logs, early stopping or rate finder.
 
     Args:
         args: The arguments of `fit`.
@@ -73,10 +76,20 @@ def throwaway_run(
         if cli.has_logger:
             trainer.logger = _Unlogged(scratch)
         trainer.strategy.checkpoint_io = _ScratchOnly(scratch)
-        unwanted = (RunRecord, stock.Checkpoint, stock.EarlyStopping, *without)
+        unwanted = (*_ALWAYS_LEFT_OUT, *without)
         kept = [callback for callback in trainer.callbacks if not isinstance(callback, unwanted)]
         trainer.callbacks = [_Dismissal(unwanted), *kept, *callbacks]
         yield ThrowawayRun(cli.model, cli.datamodule, trainer)
+
+
+def hold_schedulers(trainer: Trainer) -> None:
+    """For a run that outlasts its job: OneCycleLR raises when it is stepped past its end."""
+    for config in trainer.lr_scheduler_configs:
+        config.scheduler.step = _hold_rate  # type: ignore[method-assign]
+
+
+def _hold_rate(*_: Any, **__: Any) -> None:
+    """Takes the place of a scheduler's `step`. A lambda would keep its state from being saved."""
 
 
 class _Parsed(Exception):

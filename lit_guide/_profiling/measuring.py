@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import closing, redirect_stdout, suppress
 
-from lightning.pytorch.callbacks import LearningRateFinder, Timer
+from lightning.pytorch.callbacks import Timer
 
 from lit_guide._command import messages
 from lit_guide._command.job import throwaway_run
@@ -14,7 +14,7 @@ from lit_guide.callbacks import Guard
 from lit_guide.callbacks._support.errors import InputError
 
 # The guard does most of its work in a run's first steps, which would pass for its steady cost.
-_LEFT_OUT = (Guard, LearningRateFinder, Timer)
+_LEFT_OUT = (Guard, Timer)
 
 
 def measure(job: Sequence[str], plan: Plan) -> Session:

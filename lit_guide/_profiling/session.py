@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule
 from typing_extensions import override
 
+from lit_guide._command.job import hold_schedulers
 from lit_guide._profiling.by_hand import announcing_manual_optimization
 from lit_guide._profiling.parts import BACKWARD, FORWARD
 from lit_guide._profiling.plan import Plan, Progress
@@ -115,9 +116,7 @@ class Session(Callback):
 
     def _outlast_job(self, trainer: Any) -> None:
         self.has_outlasted_job = True
-        # OneCycleLR raises when it is stepped past its end.
-        for config in trainer.lr_scheduler_configs:
-            config.scheduler.step = lambda *_, **__: None
+        hold_schedulers(trainer)
 
     def _add(self, step: Step) -> None:
         if self.is_done:

@@ -1,5 +1,6 @@
 """What the advice needs to know about a job besides its times."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,11 +43,19 @@ def read_setting(trainer: Any) -> Setting:
         workers=min((loader.num_workers for loader in loaders), default=None),
         most_workers=suggested_max_num_workers(1),
         queued_batches=max(queues, default=0),
-        has_workers_option=isinstance(trainer.datamodule, GuideDataModule),
+        has_workers_option=_takes_workers(trainer.datamodule),
         keeps_workers=all(getattr(loader, "persistent_workers", True) for loader in loaders),
         optimizers=tuple(dict.fromkeys(type(each).__name__ for each in trainer.optimizers)),
         could_fuse=any(map(_could_fuse, trainer.optimizers)),
     )
+
+
+def _takes_workers(datamodule: Any) -> bool:
+    if datamodule is None:
+        return False
+    parameters = inspect.signature(type(datamodule).__init__).parameters
+    passes_on = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return "num_workers" in parameters or (passes_on and isinstance(datamodule, GuideDataModule))
 
 
 def _could_fuse(optimizer: Any) -> bool:

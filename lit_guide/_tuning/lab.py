@@ -21,7 +21,8 @@ _TURN_SECONDS = 0.1
 _FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 3, 8, 150
 # A clear gain is measured on until its range is this narrow, so that gains can be ranked.
 _NARROW = 1.12
-_PROMISING = 1.15
+# How far above the bar an unclear gain must reach, to be worth more time.
+_PROMISING = 1.13
 _FAR_SLOWER = 2.0
 _FORMATS = {"bf16": "bfloat16", "16": "float16"}
 
@@ -186,7 +187,7 @@ class Lab:
             if _is_far_slower(before, after):
                 break
             is_clear = gain.high < least or (gain.low > least and gain.high < _NARROW * gain.low)
-            is_promising = runner.setting and gain.low <= least and gain.high > _PROMISING
+            is_promising = runner.setting and gain.low <= least < gain.high / _PROMISING
             is_late = self.clock() - start > (longer if is_promising else span)
             if (is_clear and rounds >= _USUAL_ROUNDS) or (is_late and rounds >= 5):
                 break

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import Timer
 from torch import Tensor
 from typing_extensions import override
 
+from lit_guide._command.job import hold_schedulers
 from lit_guide._tuning.batches import BatchSwap
 from lit_guide._tuning.facts import Facts, gather_facts
 from lit_guide._tuning.first_step import FirstStepRecorder
@@ -20,10 +21,6 @@ from lit_guide._tuning.protocol import Opening, Turn
 from lit_guide.callbacks._support import internals
 
 _WARM_UP_STEPS = 3
-
-
-def _hold_rate(*_: Any, **__: Any) -> None:
-    """Takes the place of a scheduler's `step`. A lambda would keep its state from being saved."""
 
 
 class Pacer(Callback):
@@ -42,9 +39,7 @@ class Pacer(Callback):
         self._device = trainer.strategy.root_device
         self._script = self._steps(pl_module, gather_facts(trainer, pl_module))
         trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, Timer)]
-        # A trial may outlast the job, and OneCycleLR raises when it is stepped past its end.
-        for config in trainer.lr_scheduler_configs:
-            config.scheduler.step = _hold_rate
+        hold_schedulers(trainer)
 
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: Any, loss: Tensor) -> None:

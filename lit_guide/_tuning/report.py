@@ -2,7 +2,6 @@
 
 import io
 import math
-import os
 import sys
 import textwrap
 from dataclasses import dataclass, field
@@ -17,6 +16,8 @@ from rich.text import Text
 
 from lit_guide._tuning.gains import Gain
 from lit_guide._tuning.search import Row
+from lit_guide.callbacks._support.errors import SaveError
+from lit_guide.callbacks._support.writing import write_whole
 
 _COLUMNS = ("technique", "gain (95% range)", "step", "memory", "pays back", "verdict")
 
@@ -112,17 +113,16 @@ def chart_bytes(tuning: Tuning, suffix: str) -> bytes:
 
 def replace_file(path: Path, content: bytes) -> None:
     """An earlier file stays whole until the new one is."""
-    path = path.resolve()
-    if path.exists() and not path.is_file():
-        path.write_bytes(content)
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        if path.exists() and not path.is_file():
+            # A device or a pipe, such as /dev/stdout.
+            path.write_bytes(content)
+        else:
+            write_whole(str(path.absolute()), lambda file: file.write(content))
+    except OSError as error:
+        raise SaveError(
+            f"Can't write {path}: {error.__cause__ or error}. The table shows what was adopted."
+        ) from error
 
 
 def _cells(row: Row) -> list[str]:

@@ -14,6 +14,7 @@ _LEAST_GAIN = 1.02
 _NOISY = 1.3
 # Shares of the budget: for the turns of one comparison, and kept back for the confirmation.
 _COMPARISON_SHARE, _RESERVED_SHARE = 1 / 30, 0.15
+_WITHIN_NOISE = "within noise"
 
 
 @dataclass
@@ -103,10 +104,11 @@ class Search:
             for rung in higher:
                 if not row.helps:
                     break
-                next_row = self._measure((rung,), ())
-                if not next_row.helps or _gain(next_row).low <= _gain(row).ratio:
-                    if next_row.helps:
-                        next_row.verdict = f"no faster than {technique.label}"
+                # The bar is the rung below, so that timing goes on until that much is clear.
+                next_row = self._measure((rung,), (), least=_gain(row).ratio)
+                if not next_row.helps:
+                    if next_row.verdict == _WITHIN_NOISE:
+                        next_row.verdict = f"not measurably faster than {technique.label}"
                     break
                 technique, row = rung, next_row
             if technique.family not in best or _rank(row) > _rank(best[technique.family][1]):
@@ -183,7 +185,7 @@ class Search:
         else:
             gain = row.measurement.gain
             row.helps = gain.low > least
-            row.verdict = "faster" if row.helps else "slower" if gain.high < 1 else "within noise"
+            row.verdict = "faster" if row.helps else "slower" if gain.high < 1 else _WITHIN_NOISE
             if row.helps and row.measurement.loses_in_total:
                 row.helps, row.verdict = False, "its rare long steps outweigh the gain"
             if row.measurement.is_far_slower:

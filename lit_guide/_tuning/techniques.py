@@ -64,7 +64,7 @@ def device_count(config: Config, facts: "Facts") -> int:
 def _workers(config: Config, facts: "Facts") -> Offer:
     section = _section_with(config, "num_workers")
     if section is None:
-        return "the data takes no num_workers argument"
+        return "the data takes no num_workers argument; add one, and pass it on"
     if facts.has_unshared_stream:
         return "each worker might repeat the whole stream"
     # Twice the cores, because workers that wait for a disk or a network need no core meanwhile.
@@ -122,6 +122,8 @@ def _fused(config: Config, facts: "Facts") -> Offer:
             changes[f"{key}.foreach"] = False
     if changes:
         return [Technique("fused", "fused optimizer", changes)]
+    if facts.builds_default_optimizer:
+        return _lacks("optimizer", facts)
     if isinstance(arguments.get("optimizer"), Mapping):
         return f"{facts.optimizer} has no fused form"
     return f"the module builds its {facts.optimizer} in code; try fused=True there"

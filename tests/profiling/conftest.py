@@ -51,7 +51,7 @@ def trace_names(path="trace.json"):
 @pytest.fixture
 def profile(monkeypatch, capsys):
     """Runs the command on a clock that only the job's slow places move, so times are exact."""
-    now = 0.0
+    now, sleeps = 0.0, False
 
     def clock():
         nonlocal now
@@ -62,13 +62,16 @@ def profile(monkeypatch, capsys):
         nonlocal now
         now += seconds
         # torch.profiler has a clock of its own.
-        if torch.autograd._profiler_enabled():
+        if sleeps and torch.autograd._profiler_enabled():
             time.sleep(0.04)
 
     monkeypatch.setattr("lit_guide._profiling.timeline.perf_counter", clock)
     monkeypatch.setattr(Slow, "wait", wait)
 
-    def profile(config, *args, slow=(), steps=20):
+    def profile(config, *args, slow=(), steps=20, in_trace=False):
+        """With `in_trace`, the slow places also show in the tables of operators and modules."""
+        nonlocal sleeps
+        sleeps = in_trace
         monkeypatch.setattr(Slow, "at", frozenset(slow))
         args = (*args, "--steps", steps) if steps else args
         capsys.readouterr()

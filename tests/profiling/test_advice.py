@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 import pytest
+from lightning.pytorch import LightningDataModule
 
+from lit_guide import GuideDataModule
 from lit_guide._profiling import parts
 from lit_guide._profiling.advice import first_thing_to_try
 from lit_guide._profiling.costs import Costs, Layer, LayerCost, _merge_blocks
 from lit_guide._profiling.parts import Part
-from lit_guide._profiling.setting import Setting
+from lit_guide._profiling.setting import Setting, _takes_workers
 from lit_guide._profiling.split import Split
 
 SETTING = Setting(
@@ -48,6 +50,19 @@ def test_the_advice_fits_the_times_and_the_job(ms, changes, words):
     split = Split({part: value / 1e3 for part, value in ms.items()}, 100, {}, {})
     costs = Costs([], blocks(1, 1, 1), 6, on_gpu=False)
     assert words in first_thing_to_try(split, costs, replace(SETTING, **changes))
+
+
+@pytest.mark.parametrize(
+    ("base", "constructor", "is_named"),
+    [
+        (GuideDataModule, lambda self, **options: None, True),
+        (GuideDataModule, lambda self, folder="": None, False),
+        (LightningDataModule, lambda self, num_workers=0: None, True),
+        (LightningDataModule, lambda self, **options: None, False),
+    ],
+)
+def test_the_option_for_workers_is_named_only_if_the_data_has_it(base, constructor, is_named):
+    assert _takes_workers(type("Data", (base,), {"__init__": constructor})()) == is_named
 
 
 def test_like_layers_of_numbered_blocks_share_a_row_unless_one_stands_out():

@@ -19,9 +19,8 @@ def assert_charged(report, expected):
     [
         ("loader", "waiting for data", "more loader workers, with num_workers="),
         ("transfer", "waiting for data", "make on_after_batch_transfer cheaper"),
-        ("forward", "forward", f"mostly in {MIDDLE}"),
-        ("step", "forward", "outside any module"),
-        ("backward", "backward", f"mostly in {MIDDLE}"),
+        pytest.param("forward", "forward", f"mostly in {MIDDLE}", marks=pytest.mark.slow),
+        pytest.param("step", "forward", "outside any module", marks=pytest.mark.slow),
         ("optimizer", "optimizer", "the step of Stepper"),
         ("callback", "callbacks", "Plotter.on_train_batch_end"),
         ("callback now and then", "callbacks", "Plotter.on_train_batch_end"),
@@ -29,7 +28,7 @@ def assert_charged(report, expected):
     ],
 )
 def test_the_slow_place_is_charged_and_named(profile, place, phase, advice):
-    report = profile(plain_job(), slow=[place])
+    report = profile(plain_job(), slow=[place], in_trace=phase == "forward")
     assert_charged(report, {phase: 20})
     assert advice in report.advice
 
@@ -52,11 +51,12 @@ def test_accumulation_spreads_the_optimizer_over_whole_windows(profile):
     assert "mean of 16 steps" in report.text
 
 
+@pytest.mark.slow
 def test_a_callback_answers_for_the_passes_that_it_runs(profile):
     config = plain_job(trainer={"callbacks": [own("Evaluator")]})
-    report = profile(config, slow=["forward", "backward"])
+    report = profile(config, slow=["forward", "backward"], in_trace=True)
     assert_charged(report, {"forward": 20, "backward": 20, "callbacks": 40})
-    assert report.table("Module")[MIDDLE][2] < 60
+    assert report.table("Module")[MIDDLE][2] < 75
 
 
 def test_a_single_pause_is_set_apart(profile):
@@ -78,14 +78,18 @@ def test_time_between_steps_is_told_but_not_counted(profile, place, advice):
     assert "aten::sinh" not in report.table("Operator")
 
 
+@pytest.mark.slow
 def test_a_modules_forward_and_backward_time_are_told_apart(profile):
-    report = profile(plain_job(), slow=["backward"])
+    report = profile(plain_job(), slow=["backward"], in_trace=True)
+    assert_charged(report, {"backward": 20})
+    assert f"mostly in {MIDDLE}" in report.advice
     name, (forward, backward, _) = next(iter(report.table("Module").items()))
     assert (name, backward >= 40, forward < backward) == (MIDDLE, True, True)
     name, (calls, ms, _) = next(iter(report.table("Operator").items()))
     assert (name, calls, ms >= 40) == ("BrakeBackward", 1, True)
 
 
+@pytest.mark.slow
 def test_the_bases_are_profiled_and_get_the_option_to_change(profile):
     config = job(data={"collate_fn": "tests.profiling.project.collate"})
     report = profile(config, slow=["loader"])

@@ -27,6 +27,7 @@ def test_the_trace_has_a_span_for_each_step_phase_and_module(profile):
     assert {"waiting for data: the next batch", "optimizer: step", "aten::addmm"} <= set(names)
 
 
+@pytest.mark.slow
 def test_only_the_trace_is_written(profile):
     Path("precious.pt").write_text("a real run's")
     trainer = {"logger": named("lightning.pytorch.loggers.CSVLogger", save_dir="logs")}
@@ -37,6 +38,7 @@ def test_only_the_trace_is_written(profile):
     assert Path("precious.pt").read_text() == "a real run's"
 
 
+@pytest.mark.slow
 def test_overrides_apply_and_the_trace_can_be_compressed(profile):
     for _ in range(2):
         profile(job(), "--data.batch_size", 5, "--out", "deep/er.json.gz")
@@ -45,6 +47,7 @@ def test_overrides_apply_and_the_trace_can_be_compressed(profile):
 
 
 @pytest.mark.parametrize("limits", [{"max_epochs": 1}, {"max_epochs": -1, "max_steps": 4}])
+@pytest.mark.slow
 def test_a_short_job_goes_on_past_the_end_of_its_schedule(profile, limits):
     assert "mean of 100 steps" in profile(plain_job("OneCycle", trainer=limits), steps=None).text
 

@@ -11,6 +11,8 @@ from lightning.pytorch.cli import OptimizerCallable
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from lit_guide import GuideModule
+from lit_guide._tuning.pacing import Pacer
 from tests.command.project import Blobs, Net, PlainModule
 
 
@@ -39,11 +41,11 @@ class FaultyInBf16(Net):
             os.kill(os.getpid(), signal.SIGKILL)
         if self.fault == "memory":
             torch.empty(2**50)
-        if self.fault in ("slow", "hang"):
-            time.sleep(0.3 if self.fault == "slow" else 600)
+        if self.fault == "hang":
+            time.sleep(600)
         if self.fault == "gradients":
             return scores + 0.5 * (scores - scores.detach())
-        return scores * {"loss": 8, "nan": float("nan")}.get(self.fault, 1)
+        return scores * (8 if self.fault == "loss" else 1)
 
 
 class Broken(Net):
@@ -90,19 +92,19 @@ class PlainWithOptimizer(PlainModule):
         return self.make_optimizer(self.parameters())
 
 
-class NoisySlowBlobs(SlowBlobs):
+class NoisyBlobs(Blobs):
     def __getitem__(self, index):
         inputs, label = super().__getitem__(index)
         return inputs + torch.randn(4), label
 
 
-class PlainSlowData(pl.LightningDataModule):
+class PlainNoisyData(pl.LightningDataModule):
     def __init__(self, num_workers: int = 0):
         super().__init__()
         self.num_workers = num_workers
 
     def train_dataloader(self):
-        return DataLoader(NoisySlowBlobs(4000), batch_size=4, num_workers=self.num_workers)
+        return DataLoader(NoisyBlobs(400), batch_size=4, num_workers=self.num_workers)
 
 
 class Sizes(pl.Callback):
@@ -121,6 +123,38 @@ class Stream(IterableDataset):
         return iter(Blobs())
 
 
-class PlainStream(PlainSlowData):
+class PlainStream(PlainNoisyData):
     def train_dataloader(self):
         return DataLoader(Stream(), batch_size=4, num_workers=self.num_workers)
+
+
+class Closed(GuideModule):
+    """It passes no options on."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = Net()
+
+    def step(self, batch):
+        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+
+class OwnDefault(Closed):
+    """Its optimizer's arguments are in no config."""
+
+    def __init__(self, optimizer: OptimizerCallable = lambda p: torch.optim.SGD(p, momentum=0.7)):
+        GuideModule.__init__(self, optimizer=optimizer)
+        self.net = Net()
+
+
+class Metronome(pl.Callback):
+    """Gives a trial a clock by which a step takes 0.1 s, shared among the loader's workers."""
+
+    def on_train_start(self, trainer, pl_module):
+        self.now = 0.0
+        for pacer in trainer.callbacks:
+            if isinstance(pacer, Pacer):
+                pacer._now = lambda wait=True: self.now
+
+    def on_train_batch_start(self, trainer, *_):
+        self.now += 0.1 / max(1, trainer.train_dataloader.num_workers)

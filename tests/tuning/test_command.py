@@ -9,14 +9,21 @@ import yaml
 
 from lit_guide import tune
 from lit_guide.__main__ import main
+from lit_guide._tuning.report import replace_file
+from lit_guide.callbacks._support.errors import SaveError
 from tests.command.jobs import job, named, write
 from tests.command.project import Net, Spy
 from tests.helpers import run_python, weights
 from tests.tuning.test_trials import faulty, own
 
 
+def paced_job(**parts):
+    """Its trials are real, but their times don't depend on the machine."""
+    return job(trainer={"callbacks": [named("Spy"), own("Metronome")]}, **parts)
+
+
 def command(*options, **parts):
-    return main(["tune", "--config", write(job(**parts)), "--out", "tuned.yaml", *options])
+    return main(["tune", "--config", write(paced_job(**parts)), "--out", "tuned.yaml", *options])
 
 
 @pytest.fixture
@@ -27,9 +34,8 @@ def two_workers_at_most(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.usefixtures("two_workers_at_most")
 def test_a_slow_loader_gets_workers_and_trains_to_the_same_weights(capsys):
-    data = {"train": own("SlowBlobs", size=400), "batch_size": 4}
     options = ["--techniques=workers,tf32", "--chart=chart.png", "--trainer.max_steps=5"]
-    assert command(*options, data=data) == 0
+    assert command(*options) == 0
     printed = capsys.readouterr()
     assert "measuring 2 workers" in printed.err
     assert "not tried: it needs CUDA" in printed.out
@@ -37,7 +43,7 @@ def test_a_slow_loader_gets_workers_and_trains_to_the_same_weights(capsys):
     assert Path("chart.png").read_bytes().startswith(b"\x89PNG")
     text = Path("tuned.yaml").read_text()
     assert yaml.safe_load(text) == {"data": {"init_args": {"num_workers": 2}}}
-    assert "# 2 workers: " in text
+    assert "# 2 workers: 2.00x (2.00-2.00), 50.0 ms" in text
 
     trained = []
     for overlay in ([], ["--config", "tuned.yaml"]):
@@ -50,10 +56,10 @@ def test_a_slow_loader_gets_workers_and_trains_to_the_same_weights(capsys):
 @pytest.mark.slow
 @pytest.mark.usefixtures("two_workers_at_most")
 def test_plain_lightning_gets_what_applies_and_a_reason_for_the_rest():
-    config = job(model=named("PlainModule", model=named("Net")), data=own("PlainSlowData"))
+    config = paced_job(model=named("PlainModule", model=named("Net")), data=own("PlainNoisyData"))
     found = tune(config, techniques=["workers", "fused", "channels_last", "compile"])
     assert found.overlay == {"data": {"init_args": {"num_workers": 2}}}
-    assert found.gain.low > 1
+    assert found.gain.ratio == pytest.approx(2)
     verdicts = {row.technique: row.verdict for row in found.rows}
     assert "builds its SGD in code" in verdicts["fused"]
     assert "isn't a GuideModule" in verdicts["compile"]
@@ -62,7 +68,7 @@ def test_plain_lightning_gets_what_applies_and_a_reason_for_the_rest():
 
 @pytest.mark.slow
 def test_a_crash_is_shown_as_text_and_the_empty_overlay_still_fits(capsys):
-    options = ["--techniques=precision", "--chart=out/chart.svg", "--budget=60"]
+    options = ["--techniques=precision", "--chart=out/chart.svg"]
     assert command(*options, **faulty("late raise")) == 0
     reason = "cut short: it crashed with ValueError: [red]no[/bold] $x^$ bf16"
     assert reason in capsys.readouterr().out
@@ -84,12 +90,12 @@ def test_a_job_that_fails_by_itself_exits_with_1_and_its_traceback(capsys):
 
 @pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_a_tiny_budget_is_named():
-    write(job())
+    write(paced_job())
     Path("script.py").write_text(
         "import lit_guide._tuning.session, lit_guide.tuning\n"
         "from lit_guide import tune\n"
         "print('started')\n"
-        "print(tune('job.yaml', techniques='tf32', budget=100).adopted)\n"
+        "print(tune('job.yaml', techniques='tf32').adopted)\n"
         "tune('job.yaml', budget=0.01)\n"
     )
     done = run_python("script.py")
@@ -124,7 +130,13 @@ def test_a_bad_config_is_refused_in_the_words_of_fit(refusal, override):
 def test_bad_options_are_refused_before_anything_runs(refusal, option, message):
     assert message in refusal(command, option)
     assert os.listdir() == ["job.yaml"]
-    assert yaml.safe_load(Path("job.yaml").read_text()) == job()
+    assert yaml.safe_load(Path("job.yaml").read_text()) == paced_job()
+
+
+def test_a_file_that_cannot_be_written_is_named():
+    Path("file").write_text("")
+    with pytest.raises(SaveError, match=r"Can't write file/tuned\.yaml: .* what was adopted"):
+        replace_file(Path("file/tuned.yaml"), b"{}")
 
 
 @pytest.mark.parametrize("config", [Net(), {"model": Net()}])

@@ -48,6 +48,7 @@ def test_a_bad_job_is_refused_in_the_words_of_fit(refusal, override):
     assert refusal(fit, *args) == refusal(main, ["fit", *args])
 
 
+@pytest.mark.slow
 def test_it_trains_to_the_same_weights_as_fit():
     parts = {"model": {"accumulate": 2}, "trainer": {"max_epochs": 2}}
     thrown = fit("--config", write(job(**parts)))
@@ -74,6 +75,12 @@ def test_a_job_that_saves_and_logs_in_every_way_leaves_nothing():
     assert (built.trainer.global_step, built.trainer.world_size) == (5, 1)
     assert sorted(os.listdir()) == ["job.yaml", "precious.ckpt"]
     assert Path("precious.ckpt").read_text() == "a real run's"
+
+
+def test_a_learning_rate_finder_is_left_out():
+    finder = named("lightning.pytorch.callbacks.LearningRateFinder")
+    built = fit("--config", write(job(model={"lr": 0.02}, trainer={"callbacks": [finder]})))
+    assert built.module.lr == 0.02
 
 
 def test_the_caller_sets_the_length_and_leaves_out_callbacks(capsys):

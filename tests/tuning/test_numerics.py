@@ -70,6 +70,7 @@ def test_the_recorded_step_is_plain_torchs_without_dropout(has_scaler):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.slow
 def test_code_still_compiles_whole_with_dropout_off():
     # Code that fell back to eager would pass every check.
     network, images = DropsEverywhere(), torch.randn(2, 3, 8, 8)

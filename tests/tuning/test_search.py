@@ -106,8 +106,14 @@ def test_workers_rise_while_they_help_and_uncover_other_gains():
 
     machine = Machine(gains)
     assert machine.search(WORKERS, "a") == ["4 workers", "a"]
-    assert machine.rows["8 workers"].verdict == "no faster than 4 workers"
+    assert machine.rows["8 workers"].verdict == "not measurably faster than 4 workers"
     assert "16 workers" not in machine.rows
+
+
+def test_noise_does_not_stop_the_workers_at_the_first_count_that_helps():
+    machines = [Machine({"2 workers": 2, "4 workers": 3}, noise=0.3, seed=n) for n in range(40)]
+    found = [machine.search(WORKERS[:2], budget=60) for machine in machines]
+    assert found.count(["4 workers"]) >= 32
 
 
 @pytest.mark.parametrize("name", ["a", "compile"])

@@ -43,6 +43,7 @@ def flat(config, prefix=""):
     return {k: v for key in config for k, v in flat(config[key], f"{prefix}.{key}").items()}
 
 
+@pytest.mark.slow
 def test_all_overlays_together_change_their_own_keys_and_no_other():
     model = IMAGES["model"] | {"optimizer": SGD, "accumulate": 3}
     found = offered({"device": "cuda"}, model=model, data=IMAGES["data"])
@@ -68,9 +69,11 @@ def test_all_overlays_together_change_their_own_keys_and_no_other():
     [
         {"lr": 0.02},
         {"optimizer": SGD},
+        own("OwnDefault"),
         own("PlainWithOptimizer", model=named("Net"), optimizer=SGD),
     ],
 )
+@pytest.mark.slow
 def test_the_fused_optimizer_is_the_jobs_own_in_all_else(model):
     write(overlay(tuple(dict(offered(model=model))["fused"])), "tuned.yaml")
     (before,), (after,) = (started(*args)[0].optimizers for args in ([], ["-c", "tuned.yaml"]))
@@ -87,6 +90,7 @@ def test_the_fused_optimizer_is_the_jobs_own_in_all_else(model):
         ({"trainer": {"precision": "64-true"}}, "precision", "asks for 64-true"),
         ({"model": {"optimizer": named("torch.optim.RMSprop")}}, "fused", "RMSprop has no fused"),
         ({"model": {"optimizer": named("torch.optim.Adam", fused=True)}}, "fused", "on already"),
+        ({"model": own("Closed")}, "fused", "takes no optimizer argument; pass **options on"),
         ({"data": named("PlainData")}, "workers", "takes no num_workers"),
         ({"data": own("PlainStream")}, "workers", "repeat the whole stream"),
         (

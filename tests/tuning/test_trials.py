@@ -1,4 +1,4 @@
-"""Real trials, on effects that don't depend on timing or that dwarf its noise."""
+"""Real trials, on effects that don't depend on the machine's speed."""
 
 import math
 import os
@@ -44,6 +44,17 @@ def offered(lab, family):
     return (dict(offers(parse_job(["--config", "job.yaml"]), lab.facts, FAMILIES))[family][0],)
 
 
+def reaches(process, status):
+    """Signals take effect a little later. A process that has gone counts as a zombie."""
+    deadline = time.monotonic() + 60
+    try:
+        while process.status() != status and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return process.status() == status
+    except psutil.NoSuchProcess:
+        return status == psutil.STATUS_ZOMBIE
+
+
 def faulty(fault):
     return {"model": {"model": own("FaultyInBf16", fault=fault)}}
 
@@ -70,13 +81,6 @@ def test_a_trial_that_hangs_is_given_up_and_ended():
         with pytest.raises(OutOfTime):
             trial.answer(math.inf, time.monotonic())
     assert not psutil.pid_exists(int(Path("pid").read_text()))
-
-
-def test_a_far_slower_trial_is_cut_short():
-    with opened(**faulty("slow")) as lab:
-        measured = lab.compare(BF16, (), least=1.02, seconds=1000)
-    assert measured.is_far_slower
-    assert measured.step_seconds >= 0.3
 
 
 @pytest.mark.parametrize(
@@ -120,6 +124,13 @@ def test_a_trial_outlasts_a_short_job_and_meets_its_short_batch_early():
     assert (facts.steps, facts.is_bound_by_steps) == (15, True)
 
 
+def test_a_steps_time_includes_its_loading():
+    with closing(starter(data={"train": own("SlowBlobs"), "val_fraction": 0})((), None)) as trial:
+        trial.answer(200, math.inf)
+        # Eight samples that each sleep for 0.01 s.
+        assert trial.answer(200, math.inf).step_seconds >= 0.08
+
+
 def test_workers_stand_still_between_turns_and_end_with_the_trial():
     before = set(psutil.Process().children(recursive=True))
     data = {"train": own("SlowBlobs"), "num_workers": 2, "val_fraction": 0}
@@ -128,10 +139,8 @@ def test_workers_stand_still_between_turns_and_end_with_the_trial():
         trial.answer(200, math.inf)
         started = set(psutil.Process().children(recursive=True)) - before
         workers = [p for p in started if p.parent().parent().ppid() == os.getpid()]
-        time.sleep(0.5)
-        assert [worker.status() for worker in workers] == [psutil.STATUS_STOPPED] * 2
-    _, alive = psutil.wait_procs(workers, timeout=0.5)
-    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
+        assert [reaches(worker, psutil.STATUS_STOPPED) for worker in workers] == [True, True]
+    assert all(reaches(worker, psutil.STATUS_ZOMBIE) for worker in workers)
 
 
 @needs_cuda
