@@ -18,7 +18,7 @@ from lit_guide.__main__ import _COMMANDS, main
 from lit_guide.callbacks._guard import pages
 from tests.command.jobs import job, named, write
 from tests.command.project import Blobs, Net
-from tests.helpers import REPOSITORY
+from tests.helpers import REPOSITORY, process_environment
 
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in (REPOSITORY / "docs").glob("*.md")}
 # These install things, or need data that test_examples.py stands in for, or take minutes.
@@ -102,7 +102,7 @@ def run_shell_block(code):
         return
     if code.startswith("LIT_GUIDE=1"):
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-        environment = {**os.environ, "PATH": path, "PYTHONPATH": str(REPOSITORY)}
+        environment = {**process_environment(), "PATH": path}
         done = subprocess.run(code, shell=True, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         assert "Guard" in done.stdout
