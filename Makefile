@@ -33,6 +33,8 @@ docs: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/guard_cost.py
+	$(BIN)/python benchmarks/memory_cost.py
+	$(BIN)/python benchmarks/speed.py
 
 ecosystem: .venv-ecosystem/.ready
 	.venv-ecosystem/bin/python ecosystem/run.py

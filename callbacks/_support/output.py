@@ -12,13 +12,17 @@ def say(trainer: Trainer, text: str) -> None:
     if not trainer.is_global_zero:
         return
     stream = _stdout()
-    # A narrow encoding, such as a redirected Windows console, must not end a run.
-    encoding = getattr(stream, "encoding", None) or "utf-8"
-    lines = f"{text}\n".encode(encoding, errors="replace").decode(encoding)
+    lines = encodable(f"{text}\n", stream)
     # tqdm lifts its own bars first. Rich's bar captures sys.stdout and does the same, but in a
     # notebook it recurses without end on a write that stops in mid-line.
     tqdm.write(lines, file=stream, end="")
     stream.flush()
+
+
+def encodable(text: str, stream: TextIO) -> str:
+    """A narrow encoding, such as a redirected Windows console's, must not end a run."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, errors="replace").decode(encoding)
 
 
 def _stdout() -> TextIO:

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator, XLAAccelerator
 
-from lit_guide._checking import internals
+from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.results.monitors import is_a
 
 # Two ranks show every mistake that more would, and each costs a start of Python.

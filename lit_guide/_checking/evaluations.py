@@ -4,7 +4,7 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
-from lit_guide._checking import internals
+from lit_guide.callbacks._support import internals
 
 _MOST_WHOLE_BATCHES, _CUT_BATCHES = 512, 32
 _SECONDS = 2.0

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 
-from lit_guide._checking import internals
-from lit_guide._checking.patching import NAMESPACES, replace, wrap
 from lit_guide.callbacks import Checkpoint
+from lit_guide.callbacks._support import internals
+from lit_guide.callbacks._support.patching import NAMESPACES, replace, wrap
 from lit_guide.callbacks.checks.results.monitors import checkpoint_callbacks
 
 

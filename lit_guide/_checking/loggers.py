@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 
-from lit_guide._checking.patching import NAMESPACES, replace, wrap
+from lit_guide.callbacks._support.patching import NAMESPACES, replace, wrap
 from lit_guide.callbacks.checks.results.monitors import is_a
 
 _LOCAL = ("TensorBoardLogger", "CSVLogger")

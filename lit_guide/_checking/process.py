@@ -13,11 +13,11 @@ from dataclasses import asdict
 from importlib import import_module
 from typing import Any, NoReturn
 
-from lit_guide._checking import internals
 from lit_guide._checking.command import CLEAN, FAILED, FOUND, RESULT, kill_children, python_command
-from lit_guide._checking.patching import NAMESPACES, wrap
 from lit_guide._checking.session import Session
 from lit_guide.callbacks import GuardError
+from lit_guide.callbacks._support import internals
+from lit_guide.callbacks._support.patching import NAMESPACES, wrap
 
 _OUR_FRAMES = (os.path.dirname(__file__) + os.sep, "<frozen runpy>")
 

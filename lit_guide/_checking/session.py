@@ -9,15 +9,15 @@ from importlib import import_module
 from itertools import takewhile
 from typing import Any
 
-from lit_guide._checking import internals
 from lit_guide._checking.devices import fit_to_machine
 from lit_guide._checking.files import Files
 from lit_guide._checking.loggers import Loggers
 from lit_guide._checking.outcome import Outcome
-from lit_guide._checking.patching import NAMESPACES, replace, wrap
 from lit_guide._checking.shortener import Shortener
 from lit_guide._command.messages import calm_output
 from lit_guide.callbacks import EvalModeAssertion, Guard
+from lit_guide.callbacks._support import internals
+from lit_guide.callbacks._support.patching import NAMESPACES, replace, wrap
 from lit_guide.callbacks.checks.results.monitors import is_a
 
 _LOG_CHANNELS = (*NAMESPACES, "lightning.fabric", "lightning_fabric")

@@ -17,6 +17,7 @@ from rich.text import Text
 from lit_guide._tuning.gains import Gain
 from lit_guide._tuning.search import Row
 from lit_guide.callbacks._support.errors import SaveError
+from lit_guide.callbacks._support.output import encodable
 from lit_guide.callbacks._support.writing import write_whole
 
 _COLUMNS = ("technique", "gain (95% range)", "step", "memory", "pays back", "verdict")
@@ -143,6 +144,5 @@ def _plain(text: str) -> str:
 
 
 def _printable(text: str) -> Text:
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     lines = "\n".join(map(_plain, text.split("\n")))
-    return Text(lines.encode(encoding, errors="replace").decode(encoding))
+    return Text(encodable(lines, sys.stdout))

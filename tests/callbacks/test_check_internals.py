@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
-from lit_guide._checking import internals
+from lit_guide.callbacks._support import internals
 from tests.callbacks.jobs import Plain, at, fit, loader
 from tests.helpers import blobs, quiet_trainer
 

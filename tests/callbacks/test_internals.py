@@ -13,7 +13,7 @@ from torch.utils.data import SubsetRandomSampler, get_worker_info
 from torchmetrics import MaxMetric, MeanMetric
 
 from lit_guide.callbacks._support import internals
-from tests.callbacks import test_loop_internals
+from tests.callbacks import test_check_internals, test_loop_internals
 from tests.callbacks.jobs import Plain, at, fit, loader, seen_at
 from tests.helpers import quiet_trainer
 
@@ -21,7 +21,7 @@ from tests.helpers import quiet_trainer
 def test_each_function_has_a_test():
     functions = inspect.getmembers(internals, inspect.isfunction)
     names = [name for name, function in functions if function.__module__ == internals.__name__]
-    tests = {*globals(), *vars(test_loop_internals)}
+    tests = {*globals(), *vars(test_loop_internals), *vars(test_check_internals)}
     assert [name for name in names if f"test_{name}" not in tests] == []
 
 

@@ -8,8 +8,8 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import subprocess_script
 
-from lit_guide._checking import internals
 from lit_guide._checking.devices import fit_to_machine
+from lit_guide.callbacks._support import internals
 from tests.checking.jobs import Long, alarms, check, session
 from tests.helpers import needs_cuda
 
