@@ -40,9 +40,9 @@ def main(args: Sequence[str]) -> int:
 
 
 def _show(text: str) -> None:
-    # A layer's name may not fit a narrow encoding, such as a redirected Windows console's.
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, errors="replace").decode(encoding))
+    from lit_guide.callbacks._support.output import encodable
+
+    print(encodable(text, sys.stdout))
 
 
 def _parser() -> argparse.ArgumentParser:
