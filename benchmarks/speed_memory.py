@@ -19,7 +19,17 @@ class Held:
     largest: list[str]
 
 
+def _tensors() -> dict[int, torch.Tensor]:
+    """One for each storage."""
+    tensors = (found for found in gc.get_objects() if type(found) is torch.Tensor)
+    return {tensor.untyped_storage().data_ptr(): tensor for tensor in tensors}
+
+
 class _Measure(pl.Callback):
+    def __init__(self) -> None:
+        # Such as other workloads' data. Kept alive, so that their addresses aren't used again.
+        self.earlier = _tensors()
+
     def on_train_batch_end(
         self, trainer: pl.Trainer, module: pl.LightningModule, *_: object
     ) -> None:
@@ -30,15 +40,16 @@ class _Measure(pl.Callback):
         lines = tracemalloc.take_snapshot().filter_traces([ours]).statistics("lineno")
         tracemalloc.stop()
         sizes = {str(line.traceback): line.size for line in lines}
-        sizes.update(_other_tensors(trainer, module))
+        sizes.update(_other_tensors(trainer, module, self.earlier))
         largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:8]
         shown = [f"{sizes[name] / 1024:8.0f} KiB  {name}" for name in largest]
         self.held = Held(sum(sizes.values()) / 1024, shown)
 
 
-def _other_tensors(trainer: pl.Trainer, module: pl.LightningModule) -> Counter[str]:
-    tensors = (found for found in gc.get_objects() if type(found) is torch.Tensor)
-    storages = {t.untyped_storage().data_ptr(): t for t in tensors}
+def _other_tensors(
+    trainer: pl.Trainer, module: pl.LightningModule, earlier: dict[int, torch.Tensor]
+) -> Counter[str]:
+    storages = {address: t for address, t in _tensors().items() if address not in earlier}
     data = [t for split in ("train", "val") for t in trainer.datamodule.load(split).tensors]
     states = [t for state in trainer.optimizers[0].state.values() for t in state.values()]
     gradients = [weight.grad for weight in module.parameters()]

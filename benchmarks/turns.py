@@ -5,6 +5,7 @@ A job is a function of a `Turns`. It gives that to its Trainer as the first call
 """
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import time
@@ -44,6 +45,10 @@ class Turns(pl.Callback):
         self.start_step(trainer.current_epoch)
 
     def start_step(self, epoch: int) -> None:
+        if epoch and not self.epoch:
+            # What set-up allocated makes one full collection due, which takes as long as ten
+            # steps. Left alone, it falls into the timed steps of some jobs and not of others.
+            gc.collect()
         self._give()
         self.epoch = epoch
         self._take()
