@@ -5,6 +5,24 @@ import numpy as np
 import pytest
 import torch
 
+# Hundreds of short fits each. checks/test_pages.py keeps a pair for every rule in the quick run.
+_SLOW_TOGETHER = (
+    *(f"checks/{family}/" for family in ("data", "gradients", "loss", "memory", "mode", "results")),
+    "checks/test_conditions.py",
+    "second_set/",
+    "checking/test_shortening.py",
+    "checking/test_traces.py",
+    "command/test_saved_configs.py",
+    "profiling/test_blame.py",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(_SLOW_TOGETHER):
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):

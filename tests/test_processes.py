@@ -58,7 +58,8 @@ def test_two_ranks_share_a_drawn_seed_and_train_like_one_plain_loop(strategy):
     assert not set(first["draws"]) & set(second["draws"])
 
     in_turn = [b for pair in zip(first["batches"], second["batches"], strict=True) for b in pair]
-    batches = [tuple(map(torch.tensor, batch)) for batch in in_turn]
+    # The last two samples go to the first rank, so the second's last batch only fills.
+    batches = [tuple(map(torch.tensor, batch)) for batch in in_turn[:-1]]
     assert len(torch.cat([inputs for inputs, _ in batches]).unique(dim=0)) == 42
     network = mlp()
     plain_loop(network, batches, torch.optim.SGD(network.parameters(), lr=0.3), window=6, clip=1)

@@ -10,13 +10,14 @@ import pytest
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 from torchmetrics import MaxMetric, SumMetric
 
 from lit_guide.callbacks._support import internals
 from tests.callbacks.jobs import Plain, at, fit, loader, seen_at
 from tests.exact import processes
 from tests.exact.test_streams import Stateless
-from tests.helpers import quiet_trainer
+from tests.helpers import blobs, quiet_trainer
 
 
 def on_trainer(hook, read, module=None, **options):
@@ -117,6 +118,26 @@ def test_keep_started_pass(is_stream):
     trainer = quiet_trainer(callbacks=[at("on_train_start", keep)])
     trainer.fit(Plain(), DataLoader(Stateless(), 6) if is_stream else loader())
     assert trainer.global_step == 4
+
+
+def test_restore_early_loaders():
+    class Early(Plain):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches == 4
+            return super().configure_optimizers()
+
+        def train_dataloader(self):
+            return StatefulDataLoader(blobs(16), 4)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.last_inputs = batch[0]
+            if self.global_step == 2:
+                self.trainer.save_checkpoint("a.ckpt")
+
+    quiet_trainer().fit(Early())
+    restore = at("on_train_start", lambda module: internals.restore_early_loaders(module.trainer))
+    quiet_trainer(callbacks=[restore]).fit(module := Early(), ckpt_path="a.ckpt")
+    assert torch.equal(module.last_inputs, blobs(16).tensors[0][12:])
 
 
 def test_epoch_sums():

@@ -80,7 +80,7 @@ class MemoryGrowth(Check):
         self._holders: dict[str, Trend] = defaultdict(Trend)
         self._totals: dict[str, Trend] = defaultdict(Trend)
         self._pacing = Pacing()
-        self._batches = 0
+        self._batches = self._most_held_bytes = 0
         self._growing: set[str] = set()
         self._has_run_out = False
 
@@ -132,8 +132,10 @@ class MemoryGrowth(Check):
         for cause in dict.fromkeys([*self._holders, *holders]):
             holder = holders.get(cause) or Holder(is_metric=False)
             self._holders[cause].add(Point(self._batches, epoch, holder.size_bytes, holder))
+        # The most, not the latest, because memory stays resident after its holder has let it go.
+        self._most_held_bytes = max(self._most_held_bytes, self._census.total_bytes)
         for where, size in in_use.items():
-            self._totals[where].add(Point(self._batches, epoch, size, self._census.total_bytes))
+            self._totals[where].add(Point(self._batches, epoch, size, self._most_held_bytes))
 
     def _judge(self, batches: int, least_bytes: int, severity: Severity) -> None:
         steady = {cause: trend.growths(batches) for cause, trend in self._holders.items()}
