@@ -80,7 +80,8 @@ class MemoryGrowth(Check):
         self._holders: dict[str, Trend] = defaultdict(Trend)
         self._totals: dict[str, Trend] = defaultdict(Trend)
         self._pacing = Pacing()
-        self._batches = self._most_held_bytes = 0
+        self._batches = 0
+        self._most_held_bytes = 0.0
         self._growing: set[str] = set()
         self._has_run_out = False
 
