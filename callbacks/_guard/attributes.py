@@ -1,7 +1,7 @@
 """Lists the places where a run's objects keep values: attributes, class attributes and globals."""
 
 from collections.abc import Iterable, Iterator
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,3 +86,11 @@ def _namespaces(values: Iterable[Any]) -> dict[int, dict[str, Any]]:
             if not is_installed and not is_library(names.get("__name__")):
                 found[id(names)] = names
     return found
+
+
+def with_nested(code: CodeType) -> Iterator[CodeType]:
+    """A function's code, and that of its inner functions and comprehensions."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from with_nested(constant)

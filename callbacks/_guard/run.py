@@ -65,6 +65,11 @@ class Run:
         return self.trainer.global_step
 
     @property
+    def eval_split(self) -> str:
+        """The command's evaluation data, as the Trainer's attributes name it."""
+        return self.command if self.command in ("test", "predict") else "val"
+
+    @property
     def scaler(self) -> Any:
         return loss_scaler(self.trainer)
 

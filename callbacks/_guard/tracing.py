@@ -29,7 +29,6 @@ class Operation:
     Attributes:
         name: As in "cross_entropy", "sub" or "__rsub__". Reading a property is "__get__".
         modules: The modules that are running, outermost first. Copy it to keep it.
-        builds_graph: Whether gradients were on. They are off while a check runs.
     """
 
     name: str
@@ -37,12 +36,16 @@ class Operation:
     kwargs: dict[str, Any]
     result: Any
     modules: list[nn.Module]
-    builds_graph: bool
 
     @property
     def copies_no_values(self) -> bool:
         """Whether it makes a tensor after another's type, as `ones_like` and `new_zeros` do."""
         return self.name.endswith("_like") or self.name.startswith("new_")
+
+    @property
+    def reads_only_first(self) -> bool:
+        """Whether it takes only a type, a device or a shape from its other arguments."""
+        return self.name in ("to", "type_as", "view_as", "expand_as", "reshape_as")
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
@@ -109,8 +112,7 @@ class Tracer(TorchFunctionMode):
                     if listener.operations is None or name in listener.operations
                 ]
             if handlers := self._by_name[name]:
-                enabled = torch.is_grad_enabled()
-                operation = Operation(name, args, kwargs, result, self._modules, enabled)
+                operation = Operation(name, args, kwargs, result, self._modules)
                 with torch.no_grad():
                     for listener, handler in handlers:
                         self._run.call(listener, handler, operation)

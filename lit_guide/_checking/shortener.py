@@ -15,10 +15,10 @@ from typing_extensions import override
 from lit_guide._checking.evaluations import ShortEvaluations
 from lit_guide.callbacks import Guard, GuardError
 from lit_guide.callbacks._guard.attributes import own_classes
+from lit_guide.callbacks._guard.plan import planned_run
 from lit_guide.callbacks._guard.short_run import HandEvaluations, ShortRun
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks._support.internals import is_accumulating
-from lit_guide.callbacks.checks.gradients.schedule_fit import planned_run
 from lit_guide.callbacks.checks.results.monitors import validates_within_epochs
 
 # A round is a stretch of training with a validation: an epoch, or part of the run's only one.

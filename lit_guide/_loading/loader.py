@@ -8,10 +8,11 @@ from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from lit_guide._loading.order import placement
 from lit_guide._loading.samplers import EpochOrder
+from lit_guide._loading.samples import collate
 from lit_guide._loading.streams import WHOLE, Bookmark, KeyedBatches, Mark
 from lit_guide.callbacks._support import position, ranks
 from lit_guide.callbacks._support.output import counted, say
@@ -35,6 +36,11 @@ class KeyedLoader(DataLoader):
             yield from (batch for batch, _ in self._marked_batches(epoch=0))
         else:
             yield from self._fetched()
+
+    @property
+    def stacks_samples(self) -> bool:
+        """Tells the guard whether a batch's first axis is sure to hold its samples."""
+        return self.collate_fn in (collate, default_collate)
 
     @contextmanager
     def following(self, trainer: Any) -> Iterator[None]:

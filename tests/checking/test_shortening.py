@@ -202,7 +202,8 @@ def test_a_scheduler_that_no_code_steps_is_named_and_one_that_waits_is_not():
     assert "first turn: scheduler-mismatch" in str(outcome).replace("\n ", "")
 
 
-def test_a_part_that_starts_late_is_waited_for():
+@pytest.mark.parametrize("ignore", [[], ["no-gradient"]])
+def test_a_part_that_starts_late_is_waited_for(ignore):
     class Late(Long):
         def configure_optimizers(self):
             groups = [self.net[0].parameters(), self.net[3].parameters()]
@@ -212,7 +213,7 @@ def test_a_part_that_starts_late_is_waited_for():
             if self.global_step == 200:
                 self.optimizers().param_groups[0]["lr"] = 0.05
 
-    outcome = check(Late())
+    outcome = check(Late(), callbacks=[Guard(ignore=ignore)])
     assert alarms(outcome) == []
     assert 200 < outcome.steps < 320
 

@@ -97,15 +97,8 @@ class AugmentedEval(Check):
             self._report(reading, changed, is_unclear=True)
 
     def _has_transfer_hook(self) -> bool:
-        """Whether user code runs between loader and step. The first epoch may still set it up."""
-        owners = (self.run.module, self.run.trainer.datamodule)
-        hooks = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-        return self.run.trainer.current_epoch > 0 and any(
-            not getattr(owner, hook).__module__.endswith("core.hooks")
-            for owner in owners
-            if owner is not None
-            for hook in hooks
-        )
+        # The first epoch may still set the hook up.
+        return self.run.trainer.current_epoch > 0 and structure.has_transfer_hook(self.run.module)
 
     def _rehearse(self, reading: Pass) -> None:
         ingredients = ingredients_of(reading.loader)

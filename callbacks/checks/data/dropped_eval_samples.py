@@ -76,8 +76,7 @@ class DroppedEvalSamples(Check):
             self._report(loaders[0], seen, 'use mode="sequential" or "max_size".')
 
     def _is_limited(self, loader: Any) -> bool:
-        split = {"test": "test", "predict": "predict"}.get(self.run.command, "val")
-        limit = getattr(self.run.trainer, f"limit_{split}_batches")
+        limit = getattr(self.run.trainer, f"limit_{self.run.eval_split}_batches")
         if isinstance(limit, float):
             return limit < 1
         batches = structure.length(loader)

@@ -6,13 +6,13 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
-from lit_guide.callbacks._guard.attributes import own_classes
+from lit_guide.callbacks._guard.attributes import own_classes, with_nested
 from lit_guide.callbacks._guard.searching import entries_of
 from lit_guide.callbacks._support.namespaces import is_a
 from lit_guide.callbacks.checks.data.structure import attributes, dataset_of, length, name_of
@@ -99,15 +99,8 @@ def _held_by(value: Any, path: str, names: set[str]) -> Iterator[tuple[str, Any]
 
 
 def _used_by(function: FunctionType, names: set[str]) -> Iterator[tuple[str, Any]]:
-    used = list(_names_in(function.__code__))
+    used = [name for code in with_nested(function.__code__) for name in code.co_names]
     names.update(used, function.__code__.co_freevars)
     yield from ((name, function.__globals__.get(name)) for name in used)
     yield function.__name__, function.__defaults__
     yield from ((step.lstrip("."), item) for step, item in entries_of(function, _MOST_ITEMS))
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)

@@ -1,5 +1,6 @@
 """The rule mutable-default."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -155,7 +156,7 @@ class MutableDefault(Check):
         holders: dict[int, list[str]] = {}
         for path, value in found:
             if id(value) in defaults and not self.is_ignored(path):
-                holders.setdefault(id(value), []).append(path.replace("_hparams", "hparams"))
+                holders.setdefault(id(value), []).append(re.sub(r"\b_hparams\b", "hparams", path))
         for key, paths in holders.items():
             if key not in self._held:
                 held = self._held[key] = _Held(defaults[key], state_of(defaults[key].value), paths)

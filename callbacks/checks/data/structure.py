@@ -62,6 +62,14 @@ def is_stream(loader: Any) -> bool:
     return not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset)
 
 
+def has_transfer_hook(module: Any) -> bool:
+    """Whether the user's code runs on each batch between the loader and the step."""
+    owners = [owner for owner in (module, module.trainer.datamodule) if owner is not None]
+    names = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+    hooks = (getattr(owner, name) for owner in owners for name in names)
+    return not all(getattr(hook, "__module__", "").endswith("core.hooks") for hook in hooks)
+
+
 def length(sized: Any) -> int | None:
     try:
         return len(sized)

@@ -14,7 +14,6 @@ from lit_guide.callbacks.checks.gradients.ledger import Ledger
 
 _MOST_TRACES = 8
 _LEAVE_TORCH = frozenset({"backward", "item", "__float__", "numpy", "__array__", "tolist"})
-_READ_ONLY_THE_FIRST = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
 
 
 class Influence(Observer):
@@ -65,7 +64,7 @@ class Influence(Observer):
             return
         arguments = (operation.args, operation.kwargs)
         inputs = list(named_tensors(arguments).values())
-        if name in _READ_ONLY_THE_FIRST:
+        if operation.reads_only_first:
             inputs = inputs[:1]
         bits, met_data = 0, bool(operation.modules)
         for tensor in inputs:

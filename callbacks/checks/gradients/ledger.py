@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.events import Observer
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.module_hooks import is_capturing
@@ -18,7 +17,6 @@ from lit_guide.callbacks.checks.gradients.gradient_hook import GradientHook
 from lit_guide.callbacks.checks.gradients.reading import (
     is_nonzero,
     is_ordinary,
-    layer_of,
     named_parameters,
     parameters_of,
     sample,
@@ -26,9 +24,6 @@ from lit_guide.callbacks.checks.gradients.reading import (
 )
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# "Never" is only sure when the run ends. A long run hears sooner, once a late start is unlikely.
-_PATIENCE_EPOCHS, _PATIENCE_STEPS, _LONGEST_PATIENCE_STEPS = 3, 300, 2000
-_FEWEST_STEPS = 6
 
 
 def fingerprint(parameter: Tensor) -> Tensor:
@@ -183,46 +178,6 @@ class Ledger(Observer):
         # An optimizer that steps only between probes matters for what hasn't changed yet.
         is_settled = all(entry.has_changed for entry in self.entries.values())
         self.listen_on_every_step(*(() if is_settled else ("on_before_update",)))
-
-
-class LedgerCheck(Check):
-    """A rule about what never happens to a parameter. No entry fits more than one such rule."""
-
-    needs_whole_model = True
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self.ledger = self.observer(Ledger)
-
-    def judge(self, entries: list[Entry], is_final: bool) -> None:
-        """Reports on trainable parameters that have been watched for long enough."""
-        raise NotImplementedError
-
-    @override
-    def on_train_batch_end(self, outputs: Any, batch: Any) -> None:
-        is_late = self.ledger.epochs >= _PATIENCE_EPOCHS
-        patience = _PATIENCE_STEPS if is_late else _LONGEST_PATIENCE_STEPS
-        if self.ledger.steps >= patience:
-            self.judge(self._watched_for(patience), is_final=False)
-
-    @override
-    def on_end(self) -> None:
-        self.judge(self._watched_for(_FEWEST_STEPS), is_final=True)
-
-    def _watched_for(self, steps: int) -> list[Entry]:
-        latest = self.ledger.steps - steps
-        return [
-            entry
-            for entry in self.ledger.entries.values()
-            if entry.since <= latest
-            and entry.parameter.requires_grad
-            and entry.parameter.numel()
-            and not self.is_ignored(entry.name)
-        ]
-
-
-def layers_of(entries: list[Entry]) -> list[str]:
-    return list(dict.fromkeys(layer_of(entry.name) for entry in entries))
 
 
 def _is_batched(gradient: Tensor) -> bool:

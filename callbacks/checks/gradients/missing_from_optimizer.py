@@ -3,7 +3,8 @@
 from typing_extensions import override
 
 from lit_guide.callbacks._support.output import shortlist
-from lit_guide.callbacks.checks.gradients.ledger import Entry, LedgerCheck, layers_of
+from lit_guide.callbacks.checks.gradients.ledger import Entry
+from lit_guide.callbacks.checks.gradients.ledger_check import LedgerCheck, layers_of
 
 
 class MissingFromOptimizer(LedgerCheck):

@@ -6,7 +6,8 @@ from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.short_run import is_shortened
 from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.gradients.influence import Influence
-from lit_guide.callbacks.checks.gradients.ledger import Entry, LedgerCheck, layers_of
+from lit_guide.callbacks.checks.gradients.ledger import Entry
+from lit_guide.callbacks.checks.gradients.ledger_check import LedgerCheck, layers_of
 from lit_guide.callbacks.checks.gradients.reading import layer_of
 from lit_guide.callbacks.finding import Severity
 
@@ -54,12 +55,6 @@ class NoGradient(LedgerCheck):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._influence = self.observer(Influence)
-
-    @override
-    def is_undecided(self) -> bool:
-        # This speaks for all the ledger's rules: a layer that is still may only be starting late.
-        entries = [e for e in self.ledger.entries.values() if e.parameter.requires_grad]
-        return len(layers_of([e for e in entries if e.has_changed])) < len(layers_of(entries))
 
     @override
     def judge(self, entries: list[Entry], is_final: bool) -> None:

@@ -154,7 +154,7 @@ class NonFinite(Check):
 
 
 def _surely_finite(optimizer: Optimizer) -> bool:
-    """Reads one number. It also overflows for huge finite gradients, so False proves nothing."""
+    """Waits for a device once. Huge finite gradients overflow too, so False proves nothing."""
     gradients = [
         gradient if gradient.layout is torch.strided else stored_values(gradient)
         for group in optimizer.param_groups

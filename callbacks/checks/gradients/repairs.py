@@ -6,6 +6,7 @@ from types import CodeType
 
 from torch.optim import Optimizer
 
+from lit_guide.callbacks._guard.attributes import with_nested
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.loss_scaling import unscales_itself
 
@@ -49,5 +50,4 @@ def _has_own_test(optimizer_class: type) -> bool:
 
 
 def _tests_for_nan(code: CodeType) -> bool:
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return any(map(_TESTS_FOR_NAN.search, code.co_names)) or any(map(_tests_for_nan, inner))
+    return any(_TESTS_FOR_NAN.search(name) for part in with_nested(code) for name in part.co_names)

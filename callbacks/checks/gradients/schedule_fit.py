@@ -5,9 +5,8 @@ length is no evidence, and a match with the run's length in the other unit is.
 """
 
 import math
-from dataclasses import dataclass
-from typing import Any
 
+from lit_guide.callbacks._guard.plan import Plan
 from lit_guide.callbacks.checks.gradients.schedule_pace import Pace
 from lit_guide.callbacks.checks.gradients.schedule_sizes import Size
 
@@ -16,47 +15,6 @@ _LONG_WARMUP = 50
 _SPENT = 1e-3
 # A factor closer to one than this was chosen for steps.
 _GENTLE_DECAY = 0.995
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How long the run is meant to be. What isn't known is infinite.
-
-    Attributes:
-        max_epochs: The Trainer's, of which `max_steps` may leave fewer.
-        has_short_epochs: Whether the Trainer limits the batches in an epoch.
-    """
-
-    epochs: float
-    steps: float
-    steps_per_epoch: float
-    batches: float
-    max_epochs: float
-    has_short_epochs: bool
-
-    @property
-    def ends_early(self) -> bool:
-        return self.max_epochs < math.inf and self.steps < self.max_epochs * self.steps_per_epoch
-
-    @property
-    def is_shortened(self) -> bool:
-        return self.ends_early or self.has_short_epochs
-
-
-def planned_run(trainer: Any) -> Plan:
-    """The only place where schedules meet the Trainer's settings."""
-    accumulation = trainer.accumulate_grad_batches
-    batches = trainer.num_training_batches
-    per_epoch = batches if batches == math.inf else max(1, math.ceil(batches / accumulation))
-    epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs
-    limit = trainer.limit_train_batches
-    limits = (epochs, batches == limit if isinstance(limit, int) else limit < 1)
-    if 0 <= trainer.max_steps < epochs * per_epoch:
-        steps = trainer.max_steps
-        if per_epoch < math.inf:
-            epochs = math.ceil(steps / per_epoch)
-        return Plan(epochs, steps, per_epoch, steps * accumulation, *limits)
-    return Plan(epochs, epochs * per_epoch, per_epoch, epochs * batches, *limits)
 
 
 def matches(length: float, planned: float) -> bool:
@@ -126,7 +84,7 @@ def ignores_accumulation(pace: Pace, size: Size, plan: Plan) -> tuple[str, str] 
             "step it only when the optimizer steps.",
         )
     # Cutting a run down leaves it with as many batches as the whole would have had steps.
-    fits_batches = plan.steps < size.length == plan.batches and not plan.is_shortened
+    fits_batches = plan.steps < size.length == plan.batches and not plan.is_limited
     if pace.advances <= pace.updates + 1 and fits_batches:
         return (
             f"advances at every optimizer step, but lasts the run's {size.length} batches.\n"
@@ -139,7 +97,7 @@ def ignores_accumulation(pace: Pace, size: Size, plan: Plan) -> tuple[str, str] 
 def _counts_batches(mark: int, plan: Plan) -> bool:
     """Whether it is whole epochs or quarters of the run in steps, and no usual number of epochs."""
     is_usual = mark % 5 == 0 and mark <= 300
-    if mark > plan.steps or plan.steps == math.inf or is_usual or plan.is_shortened:
+    if mark > plan.steps or plan.steps == math.inf or is_usual or plan.is_limited:
         return False
     in_epochs = plan.steps_per_epoch >= 4 and mark % plan.steps_per_epoch == 0
     return in_epochs or 4 * mark % plan.steps == 0

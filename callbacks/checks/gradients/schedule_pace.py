@@ -12,7 +12,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader, Dataset
 
-from lit_guide.callbacks._guard.attributes import attributes_of, helpers_of, own_classes
+from lit_guide.callbacks._guard.attributes import (
+    attributes_of,
+    helpers_of,
+    own_classes,
+    with_nested,
+)
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.searching import Search
 from lit_guide.callbacks._support.namespaces import is_a
@@ -107,11 +112,8 @@ def is_reached_by_code(pace: Pace, run: Run) -> bool:
 
 
 def _attributes_read(code: CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            yield instruction.argval
-        elif isinstance(instruction.argval, CodeType):
-            yield from _attributes_read(instruction.argval)
+    instructions = (one for part in with_nested(code) for one in dis.get_instructions(part))
+    return (one.argval for one in instructions if one.opname in ("LOAD_ATTR", "LOAD_METHOD"))
 
 
 def has_a_pace(scheduler: Any) -> bool:

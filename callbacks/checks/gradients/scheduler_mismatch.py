@@ -6,13 +6,12 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._guard.plan import Plan, planned_run
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.short_run import is_shortened
 from lit_guide.callbacks.checks.gradients.schedule_fit import (
-    Plan,
     fits_steps,
     ignores_accumulation,
-    planned_run,
     sized_in_epochs,
     sized_in_steps,
 )

@@ -15,6 +15,7 @@ from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks._support.output import counted
 from lit_guide.callbacks.checks.gradients.hidden_layers import hidden_layers
+from lit_guide.callbacks.checks.gradients.reading import parameters_of
 
 _INITIALIZERS = frozenset({"uniform_", "normal_", "kaiming_uniform_", "fill_", "constant_"})
 
@@ -117,7 +118,7 @@ class UnregisteredModule(Check):
     @override
     def on_before_update(self, optimizer: Optimizer) -> None:
         if self._strangers:
-            held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+            held = set(map(id, parameters_of(optimizer)))
             for stranger in self._strangers.values():
                 stranger.is_optimized |= any(
                     id(weight) in held and weight.grad is not None for weight in stranger.weights

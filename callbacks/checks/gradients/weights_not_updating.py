@@ -10,11 +10,10 @@ from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.gradients.ledger import (
     Entry,
-    LedgerCheck,
     fingerprint,
     has_fingerprint,
-    layers_of,
 )
+from lit_guide.callbacks.checks.gradients.ledger_check import LedgerCheck, layers_of
 from lit_guide.callbacks.checks.gradients.reading import is_nonzero, layer_of, optimizer_name
 
 _FEWEST_STEPS = 8

@@ -115,8 +115,7 @@ class BatchMixing(Check):
     def on_eval_batch_end(self, outputs: Any, batch: Any, batch_idx: int, loader: int) -> None:
         loaders = None
         if self._seen.calls or self._statistics.line:
-            stage = {"test": "test", "predict": "predict"}.get(self.run.command, "val")
-            loaders = getattr(self.run.trainer, f"{stage}_dataloaders")
+            loaders = getattr(self.run.trainer, f"{self.run.eval_split}_dataloaders")
         self._probe(loaders)
 
     def _probe(self, loaders: Any) -> None:

@@ -8,8 +8,16 @@ from torch import Tensor
 from lit_guide.callbacks._guard.call_site import calling_line
 from lit_guide.callbacks._guard.nests import is_dense
 from lit_guide.callbacks._guard.tracing import Operation
-from lit_guide.callbacks.checks.loss import scores as graph
-from lit_guide.callbacks.checks.loss.scores import LOG_PROBABILITIES, LOGITS, PROBABILITIES
+from lit_guide.callbacks.checks.loss import graph
+from lit_guide.callbacks.checks.loss.scores import (
+    LOG_PROBABILITIES,
+    LOGITS,
+    PROBABILITIES,
+    cannot_be_logarithms,
+    is_cut_to_probabilities,
+    is_normalized,
+    kind_of,
+)
 
 _LOGARITHMS = frozenset({"log", "log2", "log10"})
 _TAKE_LOGITS = frozenset({"log_softmax", "logsumexp", "log_sigmoid", "softmax", "sigmoid"})
@@ -69,10 +77,10 @@ def suspect_in(operation: Operation) -> Suspect | None:
         is_clamped = graph.name_of(scores.grad_fn).startswith("Clamp")
         if source in ("LogSoftmax", "LogSigmoid") and (is_clamped or scores.min() < 0):
             return Suspect(name, LOG_PROBABILITIES, PROBABILITIES, calling_line(), node)
-        if graph.is_cut_to_probabilities(scores):
+        if is_cut_to_probabilities(scores):
             return Suspect(name, LOGITS, PROBABILITIES, calling_line(), node)
         if source in graph.LAYERS | graph.OPAQUE and scores.min() < 0:
-            got = graph.kind_of(scores, -1) or LOGITS
+            got = kind_of(scores, -1) or LOGITS
             return Suspect(name, got, PROBABILITIES, calling_line(), node)
         return None
     # Attention and activations come straight from a product, and aren't worth reading.
@@ -81,7 +89,7 @@ def suspect_in(operation: Operation) -> Suspect | None:
     if source == "Div" and _is_scaled_product(scores):
         return None
     dim = operation.argument(1, "dim", -1)
-    if graph.kind_of(scores, dim if isinstance(dim, int) else -1) == PROBABILITIES:
+    if kind_of(scores, dim if isinstance(dim, int) else -1) == PROBABILITIES:
         return Suspect(name, PROBABILITIES, LOGITS, calling_line(), node)
     return None
 
@@ -109,13 +117,13 @@ def _picked_scores(operation: Operation, node: Any) -> Suspect | None:
         return None
     if scores.ndim < 2 or not scores.is_floating_point() or not scores.numel():
         return None
-    if is_product and not any(graph.is_normalized(other.float().abs(), dim) for dim in (1, -1)):
+    if is_product and not any(is_normalized(other.float().abs(), dim) for dim in (1, -1)):
         return None
     if not is_product and operation.result.numel() * scores.shape[-1] != scores.numel():
         return None
     source = graph.origin(scores.grad_fn)
-    got = graph.kind_of(scores, -1)
-    if got is None and graph.name_of(source) in graph.OPAQUE and graph.cannot_be_logarithms(scores):
+    got = kind_of(scores, -1)
+    if got is None and graph.name_of(source) in graph.OPAQUE and cannot_be_logarithms(scores):
         got = LOGITS
     if got not in (LOGITS, PROBABILITIES):
         return None

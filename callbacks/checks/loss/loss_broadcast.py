@@ -14,7 +14,7 @@ from lit_guide.callbacks._guard.nests import is_dense, named_tensors
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.side_pass import storage_of
 from lit_guide.callbacks._guard.tracing import Operation
-from lit_guide.callbacks.checks.loss.scores import loss_formula, names
+from lit_guide.callbacks.checks.loss.graph import loss_formula, names
 
 _LOSSES = names(
     "mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss gaussian_nll_loss kl_div"

@@ -10,11 +10,19 @@ from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.nests import is_dense
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
-from lit_guide.callbacks.checks.loss import scores as graph
+from lit_guide.callbacks.checks.loss import graph
 from lit_guide.callbacks.checks.loss.calls import OutermostCalls
 from lit_guide.callbacks.checks.loss.formulas import FORMULA_STEPS, Suspect, suspect_in
 from lit_guide.callbacks.checks.loss.repeats import repeat
-from lit_guide.callbacks.checks.loss.scores import LOG_PROBABILITIES, LOGITS, PROBABILITIES
+from lit_guide.callbacks.checks.loss.scores import (
+    LOG_PROBABILITIES,
+    LOGITS,
+    PROBABILITIES,
+    cannot_be_logarithms,
+    cannot_be_probabilities,
+    is_cut_to_probabilities,
+    kind_of,
+)
 
 # What each loss expects, and the dimension of its classes.
 _LOSSES = {
@@ -126,17 +134,17 @@ class LossInput(Check):
             return
         expected, dim = _LOSSES[name]
         dim = dim if scores.ndim > 1 else -1
-        got = graph.kind_of(scores, dim)
+        got = kind_of(scores, dim)
         source = graph.name_of(graph.origin(scores.grad_fn))
         if expected == LOG_PROBABILITIES:
             # Unreduced, nll_loss also serves to pick the target's score from anything.
             if name == "nll_loss" and operation.kwargs.get("reduction") == "none":
                 self._suspect_pick(operation, got)
                 return
-            if got is None and graph.cannot_be_logarithms(scores):
+            if got is None and cannot_be_logarithms(scores):
                 got = PROBABILITIES if scores.min() >= 0 and scores.max() <= 1 else LOGITS
         elif expected == PROBABILITIES:
-            got = LOGITS if graph.is_cut_to_probabilities(scores) else None
+            got = LOGITS if is_cut_to_probabilities(scores) else None
         elif got == LOG_PROBABILITIES and name == "cross_entropy":
             # A second log_softmax changes nothing.
             got = None
@@ -164,11 +172,11 @@ class LossInput(Check):
         if not target.is_floating_point() or not target.numel():
             return
         if operation.kwargs.get("log_target"):
-            expected, is_wrong = LOG_PROBABILITIES, graph.cannot_be_logarithms(target)
+            expected, is_wrong = LOG_PROBABILITIES, cannot_be_logarithms(target)
         else:
-            expected, is_wrong = PROBABILITIES, graph.cannot_be_probabilities(target)
+            expected, is_wrong = PROBABILITIES, cannot_be_probabilities(target)
         if is_wrong:
-            got = graph.kind_of(target, -1)
+            got = kind_of(target, -1)
             got = got if got is not None and got != expected else LOGITS
             self._report(f"The target of {name}", got, expected, calling_line())
 

@@ -8,14 +8,9 @@ from torch.utils.data import DataLoader, default_collate
 
 from lit_guide.callbacks._guard.nests import is_dense, named_tensors
 from lit_guide.callbacks._guard.side_pass import storage_of
+from lit_guide.callbacks.checks.data.structure import has_transfer_hook
 from lit_guide.callbacks.checks.loss.calls import Call
 from lit_guide.callbacks.checks.loss.sample_swap import Experiment
-
-_TRANSFER_HOOKS = (
-    "on_before_batch_transfer",
-    "transfer_batch_to_device",
-    "on_after_batch_transfer",
-)
 
 
 def readings(root: nn.Module, call: Call, batch: Any, loaders: Any) -> list[Experiment]:
@@ -62,12 +57,14 @@ def readings(root: nn.Module, call: Call, batch: Any, loaders: Any) -> list[Expe
 
 def stacks_samples(root: Any, loaders: Any) -> bool:
     """Whether batches arrive as torch stacked them, which is with the samples first."""
-    owners = [owner for owner in (root, root.trainer.datamodule) if owner is not None]
-    hooks = [getattr(owner, name) for owner in owners for name in _TRANSFER_HOOKS]
-    return all(getattr(hook, "__module__", "").endswith("core.hooks") for hook in hooks) and all(
-        type(loader) is DataLoader and loader.collate_fn is default_collate
-        for loader in _flatten(loaders)
-    )
+    return not has_transfer_hook(root) and all(map(_stacks, _flatten(loaders)))
+
+
+def _stacks(loader: Any) -> bool:
+    if type(loader) is DataLoader:
+        return loader.collate_fn is default_collate
+    # GuideDataModule's loaders say so themselves.
+    return getattr(type(loader), "stacks_samples", None) is not None and loader.stacks_samples
 
 
 def _last_batch_sizes(loaders: list[Any], size: int) -> set[int]:

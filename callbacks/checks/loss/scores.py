@@ -1,54 +1,13 @@
 """Tells logits, probabilities and log-probabilities apart, by their values and their graph."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lit_guide.callbacks.checks.loss.graph import LAYERS, inputs_of, name_of, origin
+
 LOGITS, PROBABILITIES, LOG_PROBABILITIES = "logits", "probabilities", "log-probabilities"
-
-
-def names(text: str) -> frozenset[str]:
-    """A long set of names, written as one string."""
-    return frozenset(text.split())
-
-
-_MOVES = names(
-    "View UnsafeView Reshape ReshapeAlias Squeeze Unsqueeze Permute Transpose T Slice Select Index "
-    "IndexSelect Gather MaskedSelect Clone ToCopy Alias Expand Cat Stack Split Unbind"
-)
-_BOUNDS = frozenset({"Clamp", "ClampMin", "ClampMax", "Hardtanh"})
-_ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Mean"})
-_SUMS = _MOVES | _ARITHMETIC | {"Neg", "Sum"}
-LAYERS = frozenset({"Addmm", "Convolution", "Linear"})
-_PRODUCTS = LAYERS | {"Mm", "Bmm"}
-OPAQUE = frozenset({"CompiledFunction", "CheckpointFunction"})
-_LONGEST_WALK = 2000
-
-
-def name_of(node: Any) -> str:
-    """The operation that a node of the graph stands for, as in "Softmax"."""
-    return "" if node is None else type(node).__name__.partition("Backward")[0]
-
-
-def inputs_of(node: Any) -> list[Any]:
-    return [source for source, _ in node.next_functions if source is not None]
-
-
-def origin(node: Any, through_arithmetic: bool = False) -> Any:
-    """The node that made these values, before they were only moved, cast or clamped."""
-    for _ in range(_LONGEST_WALK):
-        name = name_of(node)
-        if name not in _MOVES | _BOUNDS and not (through_arithmetic and name in _ARITHMETIC):
-            break
-        sources = inputs_of(node)
-        if len({name_of(source) for source in sources}) != 1:
-            break
-        if name in _ARITHMETIC - {"Add"} and len(sources) > 1:
-            break
-        node = sources[0]
-    return node
 
 
 def is_normalized(values: Tensor, dim: int) -> bool:
@@ -105,25 +64,3 @@ def cannot_be_logarithms(scores: Tensor) -> bool:
 def cannot_be_probabilities(target: Tensor) -> bool:
     """Whether many values are negative, leaving out whole numbers that mark missing labels."""
     return bool(((target < -0.01) & (target != torch.round(target))).float().mean() > 0.1)
-
-
-def loss_formula(loss: Tensor) -> dict[Any, list[Any]]:
-    """The nodes between the network's last layers and the loss, each with those that use it."""
-    return _walk(loss, lambda name: name not in _PRODUCTS and name not in OPAQUE)
-
-
-def summed_terms(loss: Tensor) -> dict[Any, list[Any]]:
-    """The nodes that reach the loss through nothing but sums and constant factors."""
-    return _walk(loss, _SUMS.__contains__)
-
-
-def _walk(loss: Tensor, passes: Callable[[str], bool]) -> dict[Any, list[Any]]:
-    users: dict[Any, list[Any]] = {loss.grad_fn: []}
-    waiting = [loss.grad_fn] if loss.grad_fn is not None else []
-    while waiting and len(users) < _LONGEST_WALK:
-        node = waiting.pop()
-        for source in inputs_of(node) if passes(name_of(node)) else ():
-            if source not in users:
-                waiting.append(source)
-            users.setdefault(source, []).append(node)
-    return users

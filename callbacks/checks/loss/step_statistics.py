@@ -12,7 +12,7 @@ from lit_guide.callbacks._guard.nests import is_dense, named_tensors
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.loss.calls import OutermostCalls
-from lit_guide.callbacks.checks.loss.scores import names
+from lit_guide.callbacks.checks.loss.graph import names
 
 _REDUCTIONS = names("mean std var min max amin amax median")
 _SCALINGS = names("sub __sub__ sub_ __isub__ div __truediv__ div_ __itruediv__")

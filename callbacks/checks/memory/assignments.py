@@ -6,11 +6,11 @@ step, only the code can tell them apart.
 
 import dis
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import CodeType, FunctionType
 from typing import Any
 
-from lit_guide.callbacks._guard.attributes import own_classes
+from lit_guide.callbacks._guard.attributes import own_classes, with_nested
 
 _MOVES = frozenset({"device", "root_device", "to", "cuda", "type_as", "_apply"})
 _FILLS = frozenset({"append", "extend", "setdefault", "update"})
@@ -26,7 +26,7 @@ def names_where_set(attribute: str, is_container: bool, objects: Iterable[Any]) 
         for name, member in vars(kind).items():
             if type(member) is not FunctionType or name == "__init__":
                 continue
-            codes = list(_with_nested(getattr(inspect.unwrap(member), "__code__", member.__code__)))
+            codes = list(with_nested(getattr(inspect.unwrap(member), "__code__", member.__code__)))
             used = {name, *(word for code in codes for word in _words(code))}
             if attribute in used and _may_set(name, codes, attribute, is_container):
                 names |= used
@@ -51,13 +51,6 @@ def _may_set(method: str, codes: list[CodeType], attribute: str, is_container: b
         for code in codes
         for instruction in dis.get_instructions(code)
     )
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
 
 
 def _words(code: CodeType) -> tuple[str, ...]:

@@ -81,8 +81,11 @@ class Census:
                         cause = f"{owner.__name__}.{'state' if is_metric else attribute.name}"
                         holder = holders.setdefault(cause, Holder(is_metric))
                         holder.size_bytes += size
-                        holder.places |= places
-                        holder.attributes.append(attribute.path)
+                        # Added up, because two datasets of one class have the same path.
+                        for place, held in places.items():
+                            holder.places[place] = holder.places.get(place, 0) + held
+                        if attribute.path not in holder.attributes:
+                            holder.attributes.append(attribute.path)
                 # L-BFGS fills a history of a fixed length.
                 states = [getattr(one, "state", None) for one in self._run.trainer.optimizers]
                 histories = [s for s in states if isinstance(s, dict) and len(s) == 1]

@@ -169,7 +169,7 @@ class MemoryGrowth(Check):
             if not loader.num_workers and not _is_in_memory(loader.dataset):
                 try:
                     most = max(most, len(loader))
-                except TypeError:
+                except (TypeError, NotImplementedError):
                     most = max(most, 1000)
         return most
 

@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._memory.out_of_memory import is_out_of_memory
 from lit_guide.callbacks.checks.memory.graph_ages import GraphAges
 from lit_guide.callbacks.checks.memory.graph_holders import LONGEST_WINDOW, GraphHolders, Holding
 
@@ -111,7 +112,7 @@ class RetainedGraph(Check):
 
     @override
     def on_exception(self, exception: BaseException) -> None:
-        if isinstance(exception, MemoryError) or "memory" in str(exception):
+        if is_out_of_memory(exception):
             self.on_end()
 
     @override

@@ -14,6 +14,7 @@ from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.searching import Search, is_library, is_tensor
 from lit_guide.callbacks._guard.tracing import Operation
+from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.memory import assignments
 from lit_guide.callbacks.checks.memory.tensor_flow import TensorFlow
 
@@ -186,8 +187,7 @@ class StrayTensor(Check):
 
     def _report(self, paths: list[str]) -> None:
         first = self._strays[paths[0]]
-        more = f" and {len(paths) - 4} more" if len(paths) > 4 else ""
-        others = f" So do {', '.join(paths[1:4])}{more}." if paths[1:] else ""
+        others = f" So do {shortlist(paths[1:])}." if paths[1:] else ""
         if first.is_learned:
             fix = "assign an nn.Parameter itself to the module, or use an nn.ParameterList."
         else:

@@ -12,8 +12,6 @@ from lit_guide.callbacks._guard.tracing import Operation
 _OVERWRITES = frozenset(
     {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "__setitem__"}
 )
-# These take only a shape or a type from their other arguments.
-_READ_THE_FIRST = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
 _NOTHING: frozenset[str] = frozenset()
 
 
@@ -44,7 +42,7 @@ class TensorFlow:
 
     def follow(self, operation: Operation) -> None:
         name, args, kwargs = operation.name, operation.args, operation.kwargs
-        sources = self.sources_of(args[0] if name in _READ_THE_FIRST else (args, kwargs))
+        sources = self.sources_of(args[0] if operation.reads_only_first else (args, kwargs))
         if not sources:
             return
         if name in _OVERWRITES or "out" in kwargs:

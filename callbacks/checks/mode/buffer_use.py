@@ -13,8 +13,6 @@ from lit_guide.callbacks.checks.mode.fingerprints import saved_state
 from lit_guide.callbacks.checks.mode.parts import has_weights, keeps_running_statistics
 
 _OVERWRITES = frozenset({"copy_", "zero_", "fill_"})
-# These take only a type, a device or a shape from their other arguments.
-_BORROWS = frozenset({"to", "type_as", "view_as", "expand_as"})
 _TO_NUMBERS = frozenset({"item", "__float__", "__int__", "__bool__"})
 
 
@@ -41,7 +39,7 @@ class BufferUse(Observer):
     def on_operation(self, operation: Operation) -> None:
         sources, result = self._followed(), operation.result
         values = (*operation.args, *operation.kwargs.values())
-        inputs = _tensors(values[:1] if operation.name in _BORROWS else values)
+        inputs = _tensors(values[:1] if operation.reads_only_first else values)
         if operation.name in _OVERWRITES and inputs:
             sources.pop(inputs[0], None)
         names = frozenset().union(*(sources.get(tensor, ()) for tensor in inputs))

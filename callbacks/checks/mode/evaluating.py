@@ -1,4 +1,4 @@
-"""What the rules about evaluation share."""
+"""What the mode rules share."""
 
 from torch import nn
 

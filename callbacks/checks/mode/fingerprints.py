@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from lit_guide.callbacks._support.compiled_names import uncompiled
 
@@ -57,9 +56,8 @@ def saved_state(root: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
 
 
 def is_readable(tensor: Tensor) -> bool:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and not is_lazy(tensor)
     return (
-        is_plain
+        type(tensor) in (Tensor, nn.Parameter)
         and tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
     )

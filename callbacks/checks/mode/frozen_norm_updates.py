@@ -10,6 +10,7 @@ from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks.checks.gradients.reading import parameters_of
 from lit_guide.callbacks.checks.mode.evaluating import subject
 from lit_guide.callbacks.checks.mode.fingerprints import is_readable
 from lit_guide.callbacks.checks.mode.parts import (
@@ -86,7 +87,8 @@ class FrozenNormUpdates(Check):
     @override
     def on_train_batch_start(self, batch: Any) -> None:
         self._batches_waited += 1
-        if self._suspects and self._batches_waited > _PATIENCE:
+        is_due = self._suspects and self._batches_waited > _PATIENCE
+        if is_due and all(map(self._has_had_time_to_move, self._suspects.values())):
             self._judge()
         if self.run.is_probed:
             self._means = {
@@ -139,9 +141,12 @@ class FrozenNormUpdates(Check):
 
     @override
     def on_end(self) -> None:
-        # In a very short run, a momentum encoder has had no time to move.
-        self._suspects = {k: s for k, s in self._suspects.items() if self.run.step - s.step >= 2}
+        self._suspects = {k: s for k, s in self._suspects.items() if self._has_had_time_to_move(s)}
         self._judge()
+
+    def _has_had_time_to_move(self, suspect: _Suspect) -> bool:
+        """A momentum encoder may be updated only inside the next training step."""
+        return self.run.step - suspect.step >= 2
 
     def _judge(self) -> None:
         suspects, self._suspects = self._suspects, {}
@@ -193,8 +198,7 @@ def _weights_around(layer: nn.Module, parents: dict[nn.Module, nn.Module]) -> li
 
 
 def _held_by(optimizers: list[Optimizer]) -> set[int]:
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    return {id(parameter) for group in groups for parameter in group["params"]}
+    return {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
 
 
 def _samples(weights: list[nn.Parameter]) -> list[Tensor]:

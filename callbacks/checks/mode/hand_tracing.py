@@ -58,7 +58,7 @@ class CallTracer(TorchFunctionMode):
         run, name = self._listener.run, getattr(func, "__name__", "")
         is_wanted = name in (self._listener.operations or ()) and not run.is_busy
         if is_wanted and not torch._C._are_functorch_transforms_active():
-            operation = Operation(name, args, kwargs, result, self._running, False)
+            operation = Operation(name, args, kwargs, result, self._running)
             with torch.no_grad():
                 run.call(self._listener, self._handler, operation)
         return result

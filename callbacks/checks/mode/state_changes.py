@@ -59,7 +59,6 @@ def buffer_state_of(root: nn.Module, also: set[int]) -> State:
 
 def may_be_last_batch(run: Run, batch_idx: int, loader: int) -> bool:
     """A stream doesn't tell, so there it is true ever more rarely."""
-    name = {"test": "num_test_batches", "predict": "num_predict_batches"}
-    counts: Any = getattr(run.trainer, name.get(run.command, "num_val_batches"))
+    counts: Any = getattr(run.trainer, f"num_{run.eval_split}_batches")
     count = counts[min(loader, len(counts) - 1)] if isinstance(counts, list) else counts
     return batch_idx + 1 == count or (math.isinf(count) and (batch_idx + 1).bit_count() == 1)

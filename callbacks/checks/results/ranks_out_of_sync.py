@@ -11,6 +11,7 @@ from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks._support.compiled_names import uncompiled
 from lit_guide.callbacks._support.output import counted
+from lit_guide.callbacks.checks.gradients.reading import layer_of
 
 # Ranks on unlike hardware add up equal weights in a different order.
 _TOLERANCE = 2e-6
@@ -94,7 +95,7 @@ class RanksOutOfSync(Check):
             "The ranks train different models, and only rank 0's is saved.",
             "change weights, gradients and learning rates alike on every rank. A layer that is "
             "built or unfrozen after DDP has started isn't synchronized.",
-            modules=[path.rpartition(".")[0] for path in apart],
+            modules=[layer_of(path) for path in apart],
         )
         self.retire()
 

@@ -20,7 +20,8 @@ from lit_guide.callbacks.checks.results.score_keepers import is_meant_to_last, k
 
 _CLOSING_HOOKS = {"training": "on_train_epoch_end", "testing": "on_test_epoch_end"}
 _NUMBERS = (int, float, np.number, Tensor)
-_CLOCKS = re.compile(r"time|elapsed|seconds|duration")
+# "runtime" is a clock, and "sentiment" isn't.
+_CLOCKS = re.compile(r"(?<!en)time|elapsed|seconds|duration")
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from lit_guide.callbacks._guard.plan import planned_run
 from lit_guide.callbacks._support import internals
-from lit_guide.callbacks.checks.gradients.schedule_fit import planned_run
 
 _MOST_BATCHES = 200_000
 

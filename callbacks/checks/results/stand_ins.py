@@ -1,4 +1,4 @@
-"""Wrapping one object's method for the length of a run."""
+"""Taking a wrapper off one object's method when a run ends."""
 
 from collections.abc import Callable
 from typing import Any

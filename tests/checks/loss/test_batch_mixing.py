@@ -8,9 +8,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import default_collate
 
+from lit_guide import GuideDataModule
 from lit_guide.callbacks import Guard
 from tests.checks.jobs import assert_named, assert_sound, run_job
-from tests.checks.loss.scored import Scored
+from tests.checks.loss.scored import Scored, labelled
 from tests.helpers import mlp, run_python
 
 RULE = "batch-mixing"
@@ -154,7 +155,6 @@ def test_a_softmax_over_the_batch_in_the_step_is_named():
     assert_named(RULE, lambda: Scored(lambda s, y: F.nll_loss(s.log_softmax(0), y)), max_epochs=1)
 
 
-@pytest.mark.usefixtures("fresh_compiler")
 def prepared_in_the_step(prepare, **options):
     class Prepares(Scored):
         def loss(self, batch):
@@ -172,6 +172,16 @@ def test_batch_statistics_in_the_step_are_named(prepare):
     assert_named(RULE, prepared_in_the_step(prepare), where="test_batch_mixing.py", max_epochs=1)
 
 
+def test_batch_statistics_are_named_with_our_data_module_too():
+    def build():
+        job = prepared_in_the_step(lambda x: x - x.mean(0))()
+        data = GuideDataModule(labelled(64, (4,), 0), batch_size=8)
+        job.run = lambda trainer: trainer.fit(job, data)
+        return job
+
+    assert_named(RULE, build, where="test_batch_mixing.py", max_epochs=1)
+
+
 def test_statistics_of_each_sample_or_for_the_loss_alone_are_quiet():
     assert_sound(prepared_in_the_step(lambda x: x - x.mean(1, keepdim=True)), max_epochs=1)
     assert_sound(lambda: Scored(lambda z, y: F.cross_entropy(z - z.mean(0), y)), max_epochs=1)
@@ -182,6 +192,7 @@ def test_statistics_of_each_sample_or_for_the_loss_alone_are_quiet():
     assert_sound(over_time, max_epochs=1)
 
 
+@pytest.mark.usefixtures("fresh_compiler")
 def test_a_layer_inside_a_compiled_network_is_named():
     net = torch.compile(nn.Sequential(mlp(), nn.LogSoftmax(0)), backend="aot_eager")
     assert_named(RULE, lambda: Scored(net=net), where="net.1", max_epochs=1, limit_val_batches=0)

@@ -293,6 +293,20 @@ def test_a_dataset_may_cache_each_sample_once(how):
     assert found == (["Cached.read"] if how == "by read" else [])
 
 
+def test_a_leaking_dataset_is_named_beside_another_of_its_class():
+    class Reads(Job):
+        def train_dataloader(self):
+            return DataLoader(Cached("by read"))
+
+        def val_dataloader(self):
+            steady = Cached("by sample")
+            steady.samples, steady.table = blobs(2), mib()
+            return DataLoader(steady)
+
+    found = alone(Reads, max_steps=290)
+    assert [finding.where for finding in found] == ["Cached.read"]
+
+
 @pytest.mark.slow
 def test_5000_sound_steps_are_quiet_and_rarely_counted(monkeypatch):
     class Textbook(Keeps):

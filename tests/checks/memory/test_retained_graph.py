@@ -8,7 +8,8 @@ import pytest
 import torch
 import torchmetrics
 
-from tests.checks.jobs import Job, assert_named, assert_sound
+from lit_guide.callbacks import Guard
+from tests.checks.jobs import Job, assert_named, assert_sound, run_job
 
 RULE = "retained-graph"
 HISTORY = []
@@ -147,3 +148,18 @@ def test_predictions_kept_by_torchmetrics_draw_only_a_hint():
 
     with pytest.warns(UserWarning, match="SpearmanCorrcoef"):
         assert_named(RULE, Scores, severity="hint", where="values.preds")
+
+
+@pytest.mark.parametrize(
+    ("text", "is_named"), [("CUDA out of memory", True), ("memory_bank is empty", False)]
+)
+def test_only_running_out_of_memory_cuts_the_wait_for_a_pile_short(text, is_named):
+    def keep(job, loss):
+        job.losses.append(loss)
+        if job.global_step == 14:
+            raise RuntimeError(text)
+
+    guard = Guard(raise_on=None)
+    with pytest.raises(RuntimeError, match=text):
+        run_job(lambda: Keeps(keep), guard)
+    assert [finding.rule for finding in guard.findings] == [RULE] * is_named

@@ -97,6 +97,20 @@ def test_a_momentum_encoder_is_a_hint(every):
     assert RULE in {finding.rule for finding in assert_sound(lambda: Momentum(every))}
 
 
+@pytest.mark.parametrize("batches", [1, 3, 4])
+def test_a_momentum_update_in_the_step_is_a_hint_wherever_epochs_end(batches):
+    class UpdatesFirst(Momentum):
+        def training_step(self, batch, batch_idx):
+            super().on_train_batch_end(None, batch, batch_idx)
+            return super().training_step(batch, batch_idx)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            pass
+
+    hints = assert_sound(UpdatesFirst, max_epochs=10, limit_train_batches=batches)
+    assert RULE in {hint.rule for hint in hints}
+
+
 def finetunes(train_bn):
     class Finetunes(Probe):
         def configure_optimizers(self):

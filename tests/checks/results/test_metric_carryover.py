@@ -166,6 +166,18 @@ class TrainingMeter(Twin):
         self.log("train_loss", self.meter.total / self.meter.count)
 
 
+class NamedLikeAClock(Twin):
+    sentiment_loss = 0
+
+    def validation_step(self, batch, batch_idx):
+        if batch_idx == 0 and not self.faulty:
+            self.sentiment_loss = 0
+        self.sentiment_loss += self.loss(batch)
+
+    def on_validation_epoch_end(self):
+        self.log("val_loss", self.sentiment_loss / 4)
+
+
 class Outputs(Twin):
     def __init__(self, faulty=False):
         super().__init__(faulty)
@@ -191,6 +203,7 @@ CULPRITS = {
     LeftForTheTest: "an earlier Trainer call",
     Totals: "loss_sum",
     TrainingMeter: "meter.total",
+    NamedLikeAClock: "sentiment_loss",
     Outputs: "outputs",
 }
 
