@@ -28,7 +28,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 import yaml
-from speed_contenders import Timer, guides_loop, lit_guide_fit, plain_lightning
+from speed_contenders import Timer, bare_lightning, guides_loop, lit_guide_fit, plain_lightning
 from speed_memory import held_by_lit_guide
 from speed_workloads import WORKLOADS, Workload, dataset
 from turns import Turns, later_step_ms, steady_the_machine, take_turns
@@ -157,8 +157,8 @@ def race(workload: Workload, jobs: list[Callable[[Turns], object]]) -> list[dict
 
 
 def speed(tuned: dict[str, tuple[list[str], str]], compiles: bool) -> list[Target]:
-    rows = [["workload", "guide's loop", "control", "tuned by hand", "plain Lightning"]]
-    rows[0] += ["our defaults", "our tuned config", "tune adopted"]
+    rows = [["workload", "guide's loop", "control", "tuned by hand", "bare Lightning, tuned"]]
+    rows[0] += ["plain Lightning", "our defaults", "our tuned config", "tune adopted"]
     targets = []
     for name, (args, adopted) in tuned.items():
         note(f"timing {name}")
@@ -168,11 +168,12 @@ def speed(tuned: dict[str, tuple[list[str], str]], compiles: bool) -> list[Targe
             partial(guides_loop, workload),
             partial(guides_loop, workload),
             partial(guides_loop, workload, techniques=by_hand),
+            partial(bare_lightning, workload, compiles=compiles),
             partial(plain_lightning, workload),
             *(partial(fit_in_turns, workload, given) for given in (plain_args, args)),
         ]
         times = [later_step_ms(s, workload.steps_per_epoch) for s in race(workload, jobs)]
-        loop, control, hand, lightning, defaults, ours = times
+        loop, control, hand, _, lightning, defaults, ours = times
         rows.append([name, f"{loop:.2f} ms", *(f"{ms / loop:.2f}x" for ms in times[1:]), adopted])
 
         noise = max(LEAST_NOISE, abs(control / loop - 1))

@@ -134,6 +134,46 @@ def plain_lightning(workload: Workload, turns: Turns) -> None:
     trainer.fit(DocumentedModule(workload), *loaders(workload))
 
 
+class BareModule(pl.LightningModule):
+    """Has the techniques of the loop tuned by hand, and no metric, log or schedule."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        is_channels_last = "channels_last" in workload.by_hand
+        self.layout = torch.channels_last if is_channels_last else torch.preserve_format
+        self.network = workload.network().to(memory_format=self.layout)
+
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        scores = self.network(batch[0].to(memory_format=self.layout))
+        return nn.functional.cross_entropy(scores, batch[1])
+
+    def validation_step(self, batch: list[Tensor]) -> None:
+        self.training_step(batch)
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.AdamW(self.parameters(), fused=True)
+
+    def configure_gradient_clipping(self, *_: Any, **__: Any) -> None:
+        # Lightning's own refuses a fused optimizer in mixed precision.
+        nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+
+
+def bare_lightning(workload: Workload, turns: Turns, compiles: bool) -> None:
+    """The least that any tuned job on Lightning's Trainer can cost."""
+    pl.seed_everything(0)
+    module = BareModule(workload)
+    module.network = torch.compile(module.network) if compiles else module.network
+    trainer = pl.Trainer(
+        max_epochs=workload.epochs,
+        accelerator="cpu",
+        precision="bf16-mixed" if "bf16" in workload.by_hand and has_bf16() else "32-true",
+        barebones=True,
+        callbacks=[Timer(workload, turns)],
+    )
+    workers = len(os.sched_getaffinity(0)) if "workers" in workload.by_hand else 0
+    trainer.fit(module, *loaders(workload, workers))
+
+
 def lit_guide_fit(args: Sequence[str], callbacks: Sequence[pl.Callback] = ()) -> float:
     """Runs `lit-guide fit ARGS`, and returns its last validation accuracy."""
 
