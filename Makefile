@@ -7,14 +7,14 @@ LOWEST_FOLDER := .venv-lightning-$(LOWEST)
 .PHONY: test test-quick test-lowest demo lint format docs benchmark ecosystem
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-quick: $(READY)
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 # The lowest Lightning that pyproject.toml admits, ahead of the pinned one on the path.
 test-lowest: $(READY) $(LOWEST_FOLDER)/.ready
-	PYTHONPATH="$(CURDIR)/$(LOWEST_FOLDER)" $(BIN)/pytest -n 2
+	PYTHONPATH="$(CURDIR)/$(LOWEST_FOLDER)" $(BIN)/pytest -n 2 --dist worksteal
 
 demo: $(READY)
 	@$(BIN)/lit-guide demo
