@@ -6,7 +6,9 @@ LOWEST_FOLDER := .venv-lightning-$(LOWEST)
 
 .PHONY: test test-quick test-lowest demo lint format docs benchmark ecosystem
 
+# Many processes import the package. Where Python caches no bytecode, each would compile it.
 test: lint
+	$(BIN)/python -m compileall -q lit_guide callbacks
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-quick: $(READY)

@@ -1,5 +1,7 @@
+import gc
 import os
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,6 +24,20 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(_SLOW_TOGETHER):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks all that torch and the tests have imported.
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_new_processes():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("startup")), prepend=os.pathsep)
+        # Kernels, ranks and trials would each start a thread per core, and wait for one another.
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
 
 
 @pytest.fixture(autouse=True)

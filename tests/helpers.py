@@ -56,7 +56,7 @@ def weights(module):
 def process_environment():
     """Lets a process import these helpers, and keeps the Lightning that `make test-lowest` set."""
     path = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
-    return {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+    return {**os.environ, "PYTHONPATH": path}
 
 
 def run_python(*arguments, timeout=240):

@@ -36,7 +36,7 @@ def shipped_files():
 def call(*command):
     """Runs it in the test's folder, with no way to import from the checkout."""
     path = [p for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if Path(p) != REPOSITORY]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path), "OMP_NUM_THREADS": "1"}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
     done = subprocess.run(command, capture_output=True, text=True, timeout=240, env=environment)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done

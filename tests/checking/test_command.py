@@ -72,7 +72,6 @@ if __name__ == "__main__":
 @pytest.fixture
 def project(monkeypatch):
     """A script beside its model, and a package that holds both."""
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     for folder, model in [("scripts", "model"), ("package", ".model")]:
         Path(folder).mkdir()
