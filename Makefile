@@ -1,5 +1,6 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 READY := .venv/.ready
 LOWEST := $(shell sed -n 's/.*"lightning>=\([0-9.]*\).*/\1/p' pyproject.toml)
 LOWEST_FOLDER := .venv-lightning-$(LOWEST)
@@ -9,14 +10,14 @@ LOWEST_FOLDER := .venv-lightning-$(LOWEST)
 # Many processes import the package. Where Python caches no bytecode, each would compile it.
 test: lint
 	$(BIN)/python -m compileall -q lit_guide callbacks
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(PYTEST)
 
 test-quick: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+	$(PYTEST) -m "not slow"
 
 # The lowest Lightning that pyproject.toml admits, ahead of the pinned one on the path.
 test-lowest: $(READY) $(LOWEST_FOLDER)/.ready
-	PYTHONPATH="$(CURDIR)/$(LOWEST_FOLDER)" $(BIN)/pytest -n 2 --dist worksteal
+	PYTHONPATH="$(CURDIR)/$(LOWEST_FOLDER)" $(PYTEST)
 
 demo: $(READY)
 	@$(BIN)/lit-guide demo

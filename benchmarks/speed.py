@@ -168,7 +168,7 @@ def speed(tuned: dict[str, tuple[list[str], str]], compiles: bool) -> list[Targe
             partial(guides_loop, workload),
             partial(guides_loop, workload),
             partial(guides_loop, workload, techniques=by_hand),
-            partial(bare_lightning, workload, compiles=compiles),
+            partial(bare_lightning, workload, techniques=by_hand),
             partial(plain_lightning, workload),
             *(partial(fit_in_turns, workload, given) for given in (plain_args, args)),
         ]

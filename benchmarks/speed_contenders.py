@@ -35,7 +35,8 @@ class Timer(pl.Callback):
         self.turns.start_step(0)
 
 
-def loaders(workload: Workload, workers: int = 0) -> tuple[DataLoader, DataLoader]:
+def loaders(workload: Workload, techniques: Collection[str] = ()) -> tuple[DataLoader, DataLoader]:
+    workers = len(os.sched_getaffinity(0)) if "workers" in techniques else 0
     shared = {"num_workers": workers, "persistent_workers": workers > 0}
     train, val = (dataset(workload.name, split) for split in ("train", "val"))
     return (
@@ -44,21 +45,24 @@ def loaders(workload: Workload, workers: int = 0) -> tuple[DataLoader, DataLoade
     )
 
 
-def has_bf16() -> bool:
+def layout_for(techniques: Collection[str]) -> torch.memory_format:
+    return torch.channels_last if "channels_last" in techniques else torch.preserve_format
+
+
+def uses_bf16(techniques: Collection[str]) -> bool:
     flags = Path("/proc/cpuinfo").read_text().split()
-    return "avx512_bf16" in flags or "amx_bf16" in flags
+    return "bf16" in techniques and ("avx512_bf16" in flags or "amx_bf16" in flags)
 
 
 def guides_loop(workload: Workload, turns: Turns, techniques: Collection[str] = ()) -> None:
     """The guide's template: clipping, a schedule, validation, the best checkpoint, and a line."""
     torch.manual_seed(0)
-    layout = torch.channels_last if "channels_last" in techniques else torch.preserve_format
+    layout = layout_for(techniques)
     network = workload.network().to(memory_format=layout)
-    workers = len(os.sched_getaffinity(0)) if "workers" in techniques else 0
-    train, val = loaders(workload, workers)
+    train, val = loaders(workload, techniques)
     optimizer = torch.optim.AdamW(network.parameters(), fused="fused" in techniques or None)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, workload.epochs)
-    in_bf16 = "bf16" in techniques and has_bf16()
+    in_bf16 = uses_bf16(techniques)
 
     def score(inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         with torch.autocast("cpu", enabled=in_bf16):
@@ -137,10 +141,9 @@ def plain_lightning(workload: Workload, turns: Turns) -> None:
 class BareModule(pl.LightningModule):
     """Has the techniques of the loop tuned by hand, and no metric, log or schedule."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, techniques: Collection[str]) -> None:
         super().__init__()
-        is_channels_last = "channels_last" in workload.by_hand
-        self.layout = torch.channels_last if is_channels_last else torch.preserve_format
+        self.layout = layout_for(techniques)
         self.network = workload.network().to(memory_format=self.layout)
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
@@ -158,20 +161,19 @@ class BareModule(pl.LightningModule):
         nn.utils.clip_grad_norm_(self.parameters(), 1.0)
 
 
-def bare_lightning(workload: Workload, turns: Turns, compiles: bool) -> None:
+def bare_lightning(workload: Workload, turns: Turns, techniques: Collection[str]) -> None:
     """The least that any tuned job on Lightning's Trainer can cost."""
     pl.seed_everything(0)
-    module = BareModule(workload)
-    module.network = torch.compile(module.network) if compiles else module.network
+    module = BareModule(workload, techniques)
+    module.network = torch.compile(module.network) if "compile" in techniques else module.network
     trainer = pl.Trainer(
         max_epochs=workload.epochs,
         accelerator="cpu",
-        precision="bf16-mixed" if "bf16" in workload.by_hand and has_bf16() else "32-true",
+        precision="bf16-mixed" if uses_bf16(techniques) else "32-true",
         barebones=True,
         callbacks=[Timer(workload, turns)],
     )
-    workers = len(os.sched_getaffinity(0)) if "workers" in workload.by_hand else 0
-    trainer.fit(module, *loaders(workload, workers))
+    trainer.fit(module, *loaders(workload, techniques))
 
 
 def lit_guide_fit(args: Sequence[str], callbacks: Sequence[pl.Callback] = ()) -> float:

@@ -64,7 +64,7 @@ def _stacks(loader: Any) -> bool:
     if type(loader) is DataLoader:
         return loader.collate_fn is default_collate
     # GuideDataModule's loaders say so themselves.
-    return getattr(type(loader), "stacks_samples", None) is not None and loader.stacks_samples
+    return getattr(loader, "stacks_samples", False)
 
 
 def _last_batch_sizes(loaders: list[Any], size: int) -> set[int]:

@@ -84,8 +84,7 @@ class Census:
                         # Added up, because two datasets of one class have the same path.
                         for place, held in places.items():
                             holder.places[place] = holder.places.get(place, 0) + held
-                        if attribute.path not in holder.attributes:
-                            holder.attributes.append(attribute.path)
+                        holder.attributes.append(attribute.path)
                 # L-BFGS fills a history of a fixed length.
                 states = [getattr(one, "state", None) for one in self._run.trainer.optimizers]
                 histories = [s for s in states if isinstance(s, dict) and len(s) == 1]

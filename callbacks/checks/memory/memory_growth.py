@@ -12,6 +12,7 @@ from lit_guide.callbacks._memory.out_of_memory import is_out_of_memory
 from lit_guide.callbacks._memory.sizes import GIB, KIB, MIB, amount
 from lit_guide.callbacks._memory.usage import allocated_bytes, resident_bytes
 from lit_guide.callbacks._support.output import shortlist
+from lit_guide.callbacks.checks.data.structure import length
 from lit_guide.callbacks.checks.memory.census import Census, Holder, loaders_in
 from lit_guide.callbacks.checks.memory.emptying import is_emptied_between_epochs
 from lit_guide.callbacks.checks.memory.pacing import EVIDENCE, FIRST_VERDICT, SHORTEST_GAP, Pacing
@@ -167,16 +168,14 @@ class MemoryGrowth(Check):
         most: float = 0
         for loader in loaders_in(self.run.trainer.train_dataloader):
             if not loader.num_workers and not _is_in_memory(loader.dataset):
-                try:
-                    most = max(most, len(loader))
-                except (TypeError, NotImplementedError):
-                    most = max(most, 1000)
+                batches = length(loader)
+                most = max(most, 1000 if batches is None else batches)
         return most
 
     def _name(self, cause: str, growth: Growth, severity: Severity) -> None:
         before, now = growth.first.detail.places, growth.last.detail.places
         gains = {place: size - before.get(place, 0) for place, size in now.items()}
-        grown = [path for path in growth.last.detail.attributes if gains[path] > 0]
+        grown = [path for path in dict.fromkeys(growth.last.detail.attributes) if gains[path] > 0]
         if all(map(self.is_ignored, grown)) or self._may_wait_for_epoch_end(grown[0], growth):
             return
         # The innermost place that accounts for the growth, unless several layers share in it.
