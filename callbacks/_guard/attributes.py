@@ -1,5 +1,6 @@
 """Lists the places where a run's objects keep values: attributes, class attributes and globals."""
 
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 from lit_guide.callbacks._guard.searching import TORCHS_OWN, can_be_opened, has_fields, is_library
 from lit_guide.callbacks._support.compiled_names import uncompiled
+
+_PLAIN = frozenset({type(None), bool, int, float, str})
 
 
 class Attribute(NamedTuple):
@@ -34,7 +37,7 @@ def attributes_of(owners: Iterable[tuple[str, Any]]) -> Iterator[Attribute]:
     """What named objects keep, apart from registered layers, parameters and buffers."""
     for path, owner in owners:
         for name, value in vars(owner).items():
-            if name not in TORCHS_OWN and _may_hold_something(value):
+            if name not in TORCHS_OWN and type(value) not in _PLAIN and _may_hold_something(value):
                 yield Attribute(owner, path, name, value)
 
 
@@ -71,6 +74,9 @@ class SharedNames:
 
 def _may_hold_something(value: Any) -> bool:
     kind = type(value)
+    if kind is OrderedDict:
+        # Every layer has some, for its hooks.
+        return bool(value)
     if not can_be_opened(kind):
         return issubclass(kind, (Tensor, np.ndarray, bytes, bytearray))
     return not (kind.__module__ in ("builtins", "collections") and not value)

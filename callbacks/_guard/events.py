@@ -102,6 +102,12 @@ class Listener:
     def on_eval_batch_end(self, outputs: Any, batch: Any, batch_idx: int, loader: int) -> None:
         """Sent for every batch."""
 
+    def on_traced_eval_start(self, batch: Any) -> None:
+        """Follows `on_eval_batch_start` for the few batches that are traced."""
+
+    def on_traced_eval_end(self, outputs: Any, batch: Any) -> None:
+        """Follows their `on_eval_batch_end`."""
+
     def on_eval_epoch_end(self) -> None:
         """The batches are done, and the module hasn't yet computed or reset its metrics."""
 

@@ -15,17 +15,29 @@ class HandlerTable(dict[str, Handlers]):
     function call costs microseconds once the model has emptied the CPU's caches.
     """
 
-    def __init__(self, listeners: Callable[[], Iterable[Listener]], is_probed: bool) -> None:
+    def __init__(self, listeners: Callable[[], Iterable[Listener]]) -> None:
         super().__init__()
         self._listeners = listeners
-        self._is_probed = is_probed
 
     def __missing__(self, event: str) -> Handlers:
-        is_for_all = self._is_probed or event not in STEP_EVENTS
         self[event] = [
             (listener, getattr(listener, event))
             for listener in self._listeners()
             if getattr(type(listener), event) is not getattr(Listener, event)
-            and (is_for_all or event in listener.every_step)
         ]
         return self[event]
+
+
+class UnprobedHandlers(dict[str, Handlers]):
+    """The part of a `HandlerTable` that also applies to steps that aren't probed."""
+
+    def __init__(self, table: HandlerTable) -> None:
+        super().__init__()
+        self._table = table
+
+    def __missing__(self, event: str) -> Handlers:
+        handlers = self._table[event]
+        if event in STEP_EVENTS:
+            handlers = [pair for pair in handlers if event in pair[0].every_step]
+        self[event] = handlers
+        return handlers

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.events import Listener, Observer
-from lit_guide.callbacks._guard.handlers import HandlerTable
+from lit_guide.callbacks._guard.handlers import Handlers, HandlerTable, UnprobedHandlers
 from lit_guide.callbacks._support.compiled_names import uncompiled
 from lit_guide.callbacks._support.loss_scaling import loss_scaler
 from lit_guide.callbacks._support.namespaces import is_a
@@ -33,8 +33,10 @@ class Run:
         handlers: Who gets each event in such a batch.
         batch: The current training batch, or None outside one.
         batches_started: How many training batches there have been.
+        last_update: How many there had been when an optimizer last stepped.
         losses: Those since the last update, detached, each with its batch's number.
         is_busy: Whether a check is running, so that observers can leave out what it does.
+        is_distributed: Whether there are other ranks to meet.
         meeting: Why the ranks are sharing: "probe", "evaluation", "epoch" or "end".
         wants_trace: A check sets this to have the next evaluation batch traced.
     """
@@ -44,11 +46,11 @@ class Run:
         self.module = module
         self.command: str = trainer.state.fn.value
         self.activity = "training" if self.command == "fit" else "setting up"
-        self.is_probed = self.is_busy = False
+        self.is_probed = self.is_busy = self.is_distributed = False
         self.wants_trace = True
         self.meeting = ""
         self.batch: Any = None
-        self.batches_started = 0
+        self.batches_started = self.last_update = 0
         self.losses: deque[tuple[int, Tensor]] = deque(maxlen=_LOSSES_KEPT)
         self.unannounced: list[tuple[Finding, str]] = []
         self.not_checked: dict[str, str] = {}
@@ -56,7 +58,11 @@ class Run:
         self._guard = guard
         self._observers: dict[type, Any] = {}
         self._to_close: list[Listener] = []
-        self._tables = {probed: HandlerTable(self._listeners, probed) for probed in (False, True)}
+        table = HandlerTable(self._listeners)
+        self._tables: dict[bool, dict[str, Handlers]] = {
+            True: table,
+            False: UnprobedHandlers(table),
+        }
         self.handlers = self._tables[False]
         self._paths: dict[nn.Module, str] | None = None
 

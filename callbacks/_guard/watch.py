@@ -25,8 +25,8 @@ class Watch:
         self._schedule = Schedule()
         self._tracer = Tracer(run)
         self._updates = UpdateHooks(run, self._stop_before_update)
-        self._is_distributed = ranks.has_other_ranks(run)
-        self._has_started = False
+        run.is_distributed = ranks.has_other_ranks(run)
+        self._has_started = self._traces_evaluation = False
         self._max_steps = -1
 
     def start(self) -> None:
@@ -38,7 +38,7 @@ class Watch:
     def send(self, event: str, *arguments: Any) -> None:
         self.run.send(event, *arguments)
         # With other ranks, findings wait for a meeting, so that all of them stop together.
-        if self.run.unannounced and not self._is_distributed:
+        if self.run.unannounced and not self.run.is_distributed:
             self.announce()
 
     def start_epoch(self) -> None:
@@ -50,10 +50,13 @@ class Watch:
     def start_train_batch(self, batch: Any) -> None:
         run = self.run
         run.activity, run.batch = "training", batch
+        if run.last_update == run.batches_started:
+            run.losses.clear()
         run.batches_started += 1
         if run.is_probed is not self._schedule.is_probed:
             run.set_probed(self._schedule.is_probed)
-        self._updates.start_batch()
+        # A step that raised, in code that caught the exception, never came back up.
+        self._updates.depth = 0
         self.send("on_train_batch_start", batch)
         if run.is_probed:
             self._max_steps = run.trainer.max_steps
@@ -95,13 +98,18 @@ class Watch:
 
     def start_eval_batch(self, batch: Any, batch_idx: int, loader: int) -> None:
         self.send("on_eval_batch_start", batch, batch_idx, loader)
-        if self.run.wants_trace:
+        self._traces_evaluation = self.run.wants_trace
+        if self._traces_evaluation:
             self.run.wants_trace = False
+            self.send("on_traced_eval_start", batch)
             self._tracer.start()
 
     def finish_eval_batch(self, outputs: Any, batch: Any, batch_idx: int, loader: int) -> None:
-        self._tracer.stop()
+        if self._traces_evaluation:
+            self._tracer.stop()
         self.send("on_eval_batch_end", outputs, batch, batch_idx, loader)
+        if self._traces_evaluation:
+            self.send("on_traced_eval_end", outputs, batch)
 
     def finish_evaluation(self) -> None:
         self.send("on_eval_end")
@@ -127,18 +135,22 @@ class Watch:
             self._announce(*self.run.unannounced.pop(0))
 
     def _meet(self, occasion: str) -> None:
-        if self._is_distributed:
+        if self.run.is_distributed:
             ranks.meet(self.run, occasion)
             self.announce()
 
     def _stop_before_update(self, optimizer: Optimizer) -> None:
         run = self.run
-        if not self._stops or not (run.unannounced or self._is_distributed):
+        if not self._stops:
             return
         has_error = any(finding.severity == "error" for finding, _ in run.unannounced)
         # Only Lightning's own step is sure to be taken by every rank.
         is_lightnings = run.module.automatic_optimization and optimizer in run.trainer.optimizers
-        if self._is_distributed and is_lightnings and (has_error := ranks.any_rank(run, has_error)):
+        if (
+            self.run.is_distributed
+            and is_lightnings
+            and (has_error := ranks.any_rank(run, has_error))
+        ):
             ranks.pool_findings(run)
         if has_error:
             self.announce()

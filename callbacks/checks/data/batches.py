@@ -10,7 +10,7 @@ from typing_extensions import override
 from lit_guide.callbacks._guard.events import Observer
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.data.fingerprints import Leaf, Tally, input_path, leaves_of
-from lit_guide.callbacks.checks.data.structure import dataset_of, length
+from lit_guide.callbacks.checks.data.structure import dataset_of, is_in_order, length, sampler_of
 
 if TYPE_CHECKING:
     from lit_guide.callbacks._guard.run import Run
@@ -183,12 +183,19 @@ class Batches(Observer):
         if number == 0:
             budget = _FIRST_PASS_BATCHES
         elif is_due or trainer.current_epoch + 1 == trainer.max_epochs:
-            # A shuffled evaluation can only be compared whole; an epoch's start is enough.
-            is_brief = trainer.training and not has_new_data
+            # A shuffled evaluation can only be compared whole. Of any other pass the start is
+            # enough, once two evaluations have been compared at length.
+            is_brief = not has_new_data and (
+                trainer.training or (number > 1 and all(map(_is_in_order, loaders)))
+            )
             budget = _LATER_EPOCH_BATCHES if is_brief else _LATER_PASS_BATCHES
         else:
             budget = _GLANCE_BATCHES
         return [Pass(loader, number, budget) for loader in loaders]
+
+
+def _is_in_order(loader: Any) -> bool:
+    return is_in_order(sampler_of(loader))
 
 
 def _distribute(batch: Any, nest: Any, passes: list[Pass]) -> None:

@@ -30,15 +30,38 @@ class Tally:
     """Counts fingerprints. Once full it keeps the lowest, so all tallies keep the same samples."""
 
     def __init__(self) -> None:
-        self.counts: Counter[int] = Counter()
-        self.ceiling = 2**64
+        self._prints, self._counts = np.zeros(0, np.uint64), np.zeros(0, np.int32)
+        self._highest = np.uint64(2**64 - 1)
+        # Most tallies are never read, so counting waits until it must be done.
+        self._waiting: list[np.ndarray] = []
+        self._waiting_size = 0
 
     def add(self, prints: np.ndarray) -> None:
-        kept = prints if self.ceiling == 2**64 else prints[prints < self.ceiling]
-        self.counts.update(kept.tolist())
-        while len(self.counts) > _MOST_KEPT:
-            self.ceiling //= 2
-            self.counts = Counter({k: n for k, n in self.counts.items() if k < self.ceiling})
+        self._waiting.append(prints)
+        self._waiting_size += len(prints)
+        if self._waiting_size > _MOST_KEPT:
+            self._count()
+
+    def counts(self, within: "Tally | None" = None) -> Counter[int]:
+        """How often each fingerprint came. `within` leaves out those that it wouldn't have kept."""
+        other = within or self
+        self._count()
+        other._count()
+        kept = self._prints <= other._highest
+        prints, counts = self._prints[kept].tolist(), self._counts[kept].tolist()
+        return Counter(dict(zip(prints, counts, strict=True)))
+
+    def _count(self) -> None:
+        if not self._waiting:
+            return
+        weights = np.concatenate([self._counts, np.ones(self._waiting_size, np.int32)])
+        everything = np.concatenate([self._prints, *self._waiting])
+        prints, places = np.unique(everything, return_inverse=True)
+        while np.count_nonzero(kept := prints <= self._highest) > _MOST_KEPT:
+            self._highest //= np.uint64(2)
+        self._prints = prints[kept]
+        self._counts = np.bincount(places, weights)[kept].astype(np.int32)
+        self._waiting, self._waiting_size = [], 0
 
 
 def tables_in(batch: Any, path: str = "batch", depth: int = 4) -> Iterator[tuple[str, Tensor]]:

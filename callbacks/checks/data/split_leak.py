@@ -153,8 +153,7 @@ def _rows_of(reading: Pass) -> list[_Rows]:
 
 
 def _equal_share(training: _Rows, evaluation: _Rows) -> float:
-    seen, ceiling = training.tally.counts, training.tally.ceiling
-    scored = {key: count for key, count in evaluation.tally.counts.items() if key < ceiling}
+    seen, scored = training.tally.counts(), evaluation.tally.counts(within=training.tally)
     equal = scored.keys() & seen.keys()
     if len(equal) < 2:
         return 0.0

@@ -1,6 +1,5 @@
 """The rule non-finite."""
 
-import cmath
 import math
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.nests import named_tensors
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.output import shortlist
+from lit_guide.callbacks.checks.gradients.finite_flag import FiniteFlag
 from lit_guide.callbacks.checks.gradients.reading import (
     is_finite,
     layer_of,
@@ -77,11 +77,12 @@ class NonFinite(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._replay = self.observer(Replay)
+        self._flag = FiniteFlag()
         self._pending: tuple[_Origin, dict[Tensor, str]] | None = None
 
     @override
     def on_before_update(self, optimizer: Optimizer) -> None:
-        if _surely_finite(optimizer) or scaler_will_skip(optimizer, self.run):
+        if self._flag.is_surely_finite(optimizer) or scaler_will_skip(optimizer, self.run):
             return
         names = named_parameters(self.run.module)
         hit = {
@@ -151,28 +152,6 @@ class NonFinite(Check):
             modules=layers,
         )
         self.retire()
-
-
-def _surely_finite(optimizer: Optimizer) -> bool:
-    """Waits for a device once. Huge finite gradients overflow too, so False proves nothing."""
-    gradients = [
-        gradient if gradient.layout is torch.strided else stored_values(gradient)
-        for group in optimizer.param_groups
-        for parameter in group["params"]
-        if (gradient := parameter.grad) is not None
-    ]
-    if not gradients:
-        return True
-    if gradients[0].is_cpu:
-        # Here a read waits for nothing, and this takes a third less time.
-        return cmath.isfinite(sum([gradient.sum().item() for gradient in gradients]))
-    norms = list(torch._foreach_norm(gradients))
-    try:
-        stacked = torch.stack(norms)
-    except RuntimeError:
-        # The model is spread over several devices.
-        stacked = torch.stack([norm.to(norms[0].device) for norm in norms])
-    return math.isfinite(stacked.detach().sum().item())
 
 
 def _is_mask(tensor: Tensor) -> bool:

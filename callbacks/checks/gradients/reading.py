@@ -35,8 +35,11 @@ def stored_values(tensor: Tensor) -> Tensor:
 
 def sample(tensor: Tensor) -> Tensor:
     """A copy of a few hundred values. The stride is odd so that it doesn't follow one column."""
-    values = stored_values(tensor).reshape(-1)
-    return values[:: values.numel() // _SAMPLE_SIZE | 1].clone()
+    values = stored_values(tensor)
+    if values.ndim != 1:
+        values = values.reshape(-1)
+    stride = values.numel() // _SAMPLE_SIZE | 1
+    return (values if stride == 1 else values[::stride]).clone()
 
 
 def is_finite(tensor: Tensor) -> bool:

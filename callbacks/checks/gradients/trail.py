@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from lit_guide.callbacks._support.module_hooks import is_capturing
 from lit_guide.callbacks.checks.gradients.gradient_hook import GradientHook
@@ -29,14 +30,14 @@ class Trail:
         self.parameter = parameter
         self.values: Tensor | None = values
         self.backward_passes = 0
-        self._handles = (
-            GradientHook(parameter, lambda _: safely(self._before_adding)),
-            parameter.register_post_accumulate_grad_hook(lambda _: safely(self._after_adding)),
-        )
+        self._safely = safely
+        self._before = GradientHook(parameter, lambda _: safely(self._before_adding))
+        self._after: RemovableHandle | None = None
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self._before.remove()
+        if self._after is not None:
+            self._after.remove()
 
     def accept_current_values(self) -> None:
         if self.values is not None and self.backward_passes:
@@ -64,6 +65,11 @@ class Trail:
             now = self._current()
             if now is None or not torch.equal(now, self.values) or not now.any():
                 self.values = None
+            elif self._after is None:
+                # Only now, because such a hook slows every backward pass even once it is removed.
+                self._after = self.parameter.register_post_accumulate_grad_hook(
+                    lambda _: self._safely(self._after_adding)
+                )
 
     def _after_adding(self) -> None:
         if not is_capturing():

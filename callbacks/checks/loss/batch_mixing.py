@@ -112,7 +112,7 @@ class BatchMixing(Check):
         self._probe(trainer.train_dataloader)
 
     @override
-    def on_eval_batch_end(self, outputs: Any, batch: Any, batch_idx: int, loader: int) -> None:
+    def on_traced_eval_end(self, outputs: Any, batch: Any) -> None:
         loaders = None
         if self._seen.calls or self._statistics.line:
             loaders = getattr(self.run.trainer, f"{self.run.eval_split}_dataloaders")

@@ -60,7 +60,7 @@ class OutermostCalls(Observer):
         self.keeps_layout = True
 
     @override
-    def on_eval_batch_start(self, batch: Any, batch_idx: int, loader: int) -> None:
+    def on_traced_eval_start(self, batch: Any) -> None:
         self.on_train_batch_start(batch)
 
     @override

@@ -94,8 +94,8 @@ class LossBroadcast(Check):
         self._meant: set[tuple[int, ...]] = set()
 
     @override
-    def on_eval_batch_start(self, batch: Any, batch_idx: int, loader: int) -> None:
-        self._batch = batch if self.run.wants_trace else None
+    def on_traced_eval_start(self, batch: Any) -> None:
+        self._batch = batch
 
     @override
     def on_operation(self, operation: Operation) -> None:
@@ -133,7 +133,7 @@ class LossBroadcast(Check):
         self.close()
 
     @override
-    def on_eval_batch_end(self, outputs: Any, batch: Any, batch_idx: int, loader: int) -> None:
+    def on_traced_eval_end(self, outputs: Any, batch: Any) -> None:
         self._report_those_in({None})
         self.close()
 

@@ -121,7 +121,7 @@ class LossInput(Check):
         self._seen.release(self)
 
     @override
-    def on_eval_batch_end(self, outputs: Any, batch: Any, batch_idx: int, loader: int) -> None:
+    def on_traced_eval_end(self, outputs: Any, batch: Any) -> None:
         self.on_train_batch_end(outputs, batch)
 
     @override

@@ -4,8 +4,8 @@ import heapq
 from bisect import bisect_right
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.autograd import _get_sequence_nr
 
 _MOST_MARKS = 4096
 # A search gives up after this many nodes in a row that show no further step.
@@ -29,7 +29,7 @@ class GraphAges:
         self._marks: list[int] = []
 
     def start_step(self) -> None:
-        self._marks.append(torch.autograd._get_sequence_nr())
+        self._marks.append(_get_sequence_nr())
         if len(self._marks) > _MOST_MARKS:
             del self._marks[1 : _MOST_MARKS // 2 : 2]
 

@@ -100,9 +100,8 @@ class StrayTensor(Check):
         self._flow = TensorFlow(tensors) if tensors else None
 
     @override
-    def on_eval_batch_start(self, batch: Any, batch_idx: int, loader: int) -> None:
-        if self.run.wants_trace:
-            self.on_train_batch_start(batch)
+    def on_traced_eval_start(self, batch: Any) -> None:
+        self.on_train_batch_start(batch)
 
     @override
     def on_module_end(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -134,7 +133,7 @@ class StrayTensor(Check):
             self._report(guilty)
 
     @override
-    def on_eval_batch_end(self, outputs: Any, batch: Any, batch_idx: int, loader: int) -> None:
+    def on_traced_eval_end(self, outputs: Any, batch: Any) -> None:
         if self._flow and self.run.command == "predict":
             self._feeding |= self._flow.sources_of(outputs)
         self.on_train_batch_end(outputs, batch)

@@ -23,10 +23,13 @@ def fingerprints(tensors: dict[str, Tensor]) -> dict[str, Fingerprint]:
         by_device.setdefault(tensor.device, {})[name] = tensor
     found = {}
     for group in by_device.values():
-        numbers = torch.stack([n for tensor in group.values() for n in _sum_and_norm(tensor)])
-        for (name, tensor), pair in zip(group.items(), numbers.view(-1, 2).tolist(), strict=True):
+        with torch.no_grad():
+            samples = [_sample(tensor) for tensor in group.values()]
+            numbers = torch.stack([*map(torch.sum, samples), *torch._foreach_norm(samples)])
+        sums, norms = numbers.view(2, -1).tolist()
+        for (name, tensor), total, norm in zip(group.items(), sums, norms, strict=True):
             tolerance = _TOLERANCE if tensor.is_floating_point() else 0.0
-            found[name] = (tensor.shape, pair[0], pair[1], tolerance)
+            found[name] = (tensor.shape, total, norm, tolerance)
     return found
 
 
@@ -40,14 +43,19 @@ def changed(old: dict[str, Fingerprint], new: dict[str, Fingerprint]) -> list[st
     return [name for name, now in new.items() if name in old and differ(old[name], now)]
 
 
-def saved_state(root: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
+def saved_state(
+    root: nn.Module, with_parameters: bool = True
+) -> Iterator[tuple[str, nn.Module, Tensor]]:
     """The readable parameters and persistent buffers, each once, with their names and owners."""
     seen = set()
     for path, module in root.named_modules():
+        parameters = module._parameters if with_parameters else {}
+        if not (parameters or module._buffers):
+            continue
         # Such an embedding rescales the rows that it looks up, in any mode.
         if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
             continue
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        for name, tensor in (*parameters.items(), *module._buffers.items()):
             if tensor is None or id(tensor) in seen or name in module._non_persistent_buffers_set:
                 continue
             seen.add(id(tensor))
@@ -63,11 +71,10 @@ def is_readable(tensor: Tensor) -> bool:
     )
 
 
-def _sum_and_norm(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    values = tensor.detach()
+def _sample(values: Tensor) -> Tensor:
     if (size := values.numel()) > _MOST_ELEMENTS:
         # An odd stride doesn't keep to one column of a usual matrix.
         values = values.reshape(-1)[:: size // _MOST_ELEMENTS | 1]
     if values.dtype != torch.float32:
         values = (values.abs() if values.is_complex() else values).float()
-    return values.sum(), torch.linalg.vector_norm(values)
+    return values

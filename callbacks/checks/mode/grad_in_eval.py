@@ -57,6 +57,8 @@ class GradInEval(EvaluationCheck):
     @override
     def on_evaluation(self, evaluation: Evaluation) -> None:
         self._graph_was_used |= evaluation.used_graph
+        if not evaluation.built_graph:
+            return
         # A container only passes on the graph of its layers, so it follows their excuse.
         excused = [path for path in evaluation.built_graph if self.is_ignored(path)]
         parts = {id(evaluation.built_graph[path]) for path in excused}

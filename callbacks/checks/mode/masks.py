@@ -1,5 +1,6 @@
 """Recognizes dropout that is written by hand, by following random numbers to where they apply."""
 
+import ctypes
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -34,6 +35,8 @@ _KEEPS = _spellings(
 OPERATIONS = (
     _COINS | _UNIFORM | _NORMAL | _THRESHOLDS | _TIMES | _OVER | _PLUS | _SELECTS | _READS | _KEEPS
 ) | _IMPORTS
+# The state of NumPy's global generator is 624 words and a position.
+_TWISTER_BYTES = 625 * 4
 
 
 @dataclass
@@ -163,9 +166,12 @@ class MaskTracker:
         return Masking(noise.draw, factors, mask.shape == data.shape)
 
 
-def _numpy_position() -> tuple[int, int]:
-    state: Any = np.random.get_state(legacy=False)["state"]
-    return int(state.get("key", [0])[0]), state.get("pos", 0)
+def _numpy_position() -> Any:
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(generator) is not np.random.MT19937:
+        return repr(generator.state)
+    # Its `state` takes fifty times as long to read, and this runs for every operation.
+    return ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
 
 
 def _after(noise: _Noise, operation: Operation) -> _Noise:

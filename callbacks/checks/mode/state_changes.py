@@ -51,7 +51,7 @@ def state_of(root: nn.Module, names: set[str] | None = None) -> State:
 
 
 def buffer_state_of(root: nn.Module, also: set[int]) -> State:
-    tensors = {name: tensor for name, _, tensor in saved_state(root)}
+    tensors = {name: tensor for name, _, tensor in saved_state(root, with_parameters=bool(also))}
     return fingerprints(
         {n: t for n, t in tensors.items() if not isinstance(t, nn.Parameter) or id(t) in also}
     )

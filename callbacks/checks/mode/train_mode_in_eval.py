@@ -61,6 +61,8 @@ class TrainModeInEval(EvaluationCheck):
 
     @override
     def on_evaluation(self, evaluation: Evaluation) -> None:
+        if not evaluation.in_train_mode:
+            return
         found = {p: m for p, m in evaluation.in_train_mode.items() if not self.is_ignored(p)}
         # Passes that feed a backward call are training, as in test-time adaptation.
         if not found or evaluation.used_graph or is_recalibration(evaluation):

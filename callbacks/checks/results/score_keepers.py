@@ -50,15 +50,19 @@ def _walk(
             seen.add(id(value))
             yield path, value
             if isinstance(value, nn.Module):
-                yield from _walk(_attributes(f"{path}.", value), seen, depth)
+                if vars(value).get("_modules") or not _is_sealed(value):
+                    yield from _walk(_attributes(f"{path}.", value), seen, depth)
             elif depth:
                 yield from _walk(_contents(path, value), seen, depth - 1)
 
 
+def _is_sealed(owner: Any) -> bool:
+    """Whether only the layers inside are the user's."""
+    return type(owner).__module__.startswith("torch") or isinstance(owner, Metric)
+
+
 def _attributes(prefix: str, owner: Any) -> Iterator[tuple[str, Any]]:
-    # Of these, only the layers inside are the user's.
-    is_sealed = isinstance(owner, Metric) or type(owner).__module__.startswith("torch")
-    fields = vars(owner).get("_modules", {}) if is_sealed else fields_of(owner)
+    fields = vars(owner).get("_modules", {}) if _is_sealed(owner) else fields_of(owner)
     return ((f"{prefix}{name}", item) for name, item in fields.items() if name not in _BOOKKEEPING)
 
 

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 import pytorch_lightning
@@ -30,8 +32,17 @@ def test_full_tallies_keep_the_same_samples():
     large, small = Tally(), Tally()
     large.add(prints)
     small.add(prints[:30_000])
-    assert 4000 < len(large.counts) < 20_000
-    assert {key for key in small.counts if key < large.ceiling} <= large.counts.keys()
+    assert 4000 < len(large.counts()) < 20_000
+    assert 1000 < len(small.counts(within=large)) < len(small.counts())
+    assert small.counts(within=large).keys() <= large.counts().keys()
+
+
+def test_a_tally_counts_repeats_across_batches():
+    prints = leaf_of(torch.randint(3000, (50_000, 1))).prints
+    tally = Tally()
+    for start in range(0, len(prints), 700):
+        tally.add(prints[start : start + 700])
+    assert tally.counts() == Counter(prints.tolist())
 
 
 def test_the_other_namespace_is_observed():
