@@ -20,6 +20,8 @@ __all__: list[str] = []
 # A flag each for torch, NumPy and `random`.
 ALL_GENERATORS = (True, True, True)
 _LARGEST_SEED = 2**32 - 1
+# Arbitrary, so that no dataset seeds with the same.
+_TRIPWIRE_SEEDS = (2_718_281_829, 3_141_592_654, 1_618_033_989)
 _drawn_here: set[int] = set()
 
 
@@ -73,21 +75,49 @@ def keyed_generator(*key: int | str) -> torch.Generator:
     return torch.Generator().manual_seed(derive(*key)[0])
 
 
-def reseed(
-    *key: int | str, device: torch.device | None = None, only: Sequence[bool] = ALL_GENERATORS
-) -> None:
-    """Seeds torch, NumPy and `random` from a key, quickly enough to do so for every sample."""
-    # One each, because all three are Mersenne Twisters and would share their numbers.
-    for_torch, for_numpy, for_python = derive(*key)
-    if only[0]:
-        torch.default_generator.manual_seed(for_torch)
-    if only[1]:
-        np.random.seed(for_numpy)
-    if only[2]:
-        random.seed(for_python)
+def reseed(*key: int | str, device: torch.device | None = None) -> None:
+    """Seeds torch, NumPy and `random` from a key."""
+    seeds = derive(*key)
+    seed_each(seeds, ALL_GENERATORS)
     if device is not None and device.type != "cpu":
         backend = getattr(torch, device.type, None)
-        getattr(backend, "manual_seed", torch.manual_seed)(for_torch)
+        getattr(backend, "manual_seed", torch.manual_seed)(seeds[0])
+
+
+def seed_each(seeds: Sequence[int], only: Sequence[bool]) -> None:
+    """One seed each, because all three are Mersenne Twisters and would share their numbers."""
+    if only[0]:
+        torch.default_generator.manual_seed(seeds[0])
+    if only[1]:
+        np.random.seed(seeds[1])
+    if only[2]:
+        random.seed(seeds[2])
+
+
+class Tripwire:
+    """Notices draws from some generators, far more quickly than comparing their states would.
+
+    It seeds them, and later sees whether each still gives its first number.
+    """
+
+    def __init__(self, watched: Sequence[bool]) -> None:
+        self._watched = watched
+        self.set()
+        self._first_numbers = self._draw()
+
+    def set(self) -> None:
+        seed_each(_TRIPWIRE_SEEDS, self._watched)
+
+    def has_tripped(self) -> bool:
+        return self._draw() != self._first_numbers
+
+    def _draw(self) -> tuple[Any, ...]:
+        of_torch, of_numpy, of_python = self._watched
+        return (
+            of_torch and torch.rand((), dtype=torch.float64, device="cpu").item(),
+            of_numpy and np.random.random(),
+            of_python and random.random(),
+        )
 
 
 def generator_states(device: torch.device | None = None) -> tuple[Any, ...]:
@@ -100,7 +130,9 @@ def generator_states(device: torch.device | None = None) -> tuple[Any, ...]:
 
 def set_generator_states(states: tuple[Any, ...], device: torch.device | None = None) -> None:
     torch.set_rng_state(states[0])
-    np.random.set_state(states[1])
+    kind, words, *rest = states[1]
+    # NumPy reads a list five times as fast as its own array.
+    np.random.set_state((kind, words.tolist(), *rest))
     random.setstate(states[2])
     if device is not None and len(states) > 3:
         torch.get_device_module(device).set_rng_state(states[3], device)

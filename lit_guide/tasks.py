@@ -85,7 +85,8 @@ def _score(module: _TaskModule, output: Any, target: Tensor, from_mapping: bool)
             "`.logits`, or subclass GuideModule and write `step`."
         )
     # Half-precision outputs would round the loss and the metrics.
-    output = output.to(torch.promote_types(output.dtype, torch.float32))
+    if output.dtype not in (torch.float32, torch.float64):
+        output = output.to(torch.promote_types(output.dtype, torch.float32))
     return module._guide_compare(output, target, from_mapping)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
-from lit_guide.seeding import ALL_GENERATORS, generator_states, generators_used, reseed
+from lit_guide.seeding import Tripwire, derive, generator_states, generators_used, reseed, seed_each
 
 Transform = Callable[[Any], Any]
 Key = int | tuple[int, int]
@@ -70,7 +70,8 @@ class KeyedSamples(Dataset):
         self._is_stacked = is_stacked
         self.is_plain_tensors = is_stacked and transform is None and _is_plain_tensors(source)
         self._reads_batches = _reads_batches(source)
-        self._used: tuple[bool, ...] | None = None
+        self._used: tuple[bool, ...] = (False, False, False)
+        self._tripwire: Tripwire | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -79,13 +80,15 @@ class KeyedSamples(Dataset):
         if isinstance(key, list):
             return self.__getitems__(key)
         epoch, (index,) = self._locate([key])
-        return self._read(epoch, index, ALL_GENERATORS)
+        reseed(self.seed, "sample", epoch, index)
+        return transformed(self.source[index], self.transform)
 
     def __getitems__(self, keys: list[Key]) -> Sequence[Any]:
         epoch, indices = self._locate(keys)
         if self.is_plain_tensors:
             return _rows(self.source, indices)
-        samples = None if self._used is None else self._read_quickly(epoch, indices, self._used)
+        wire = self._tripwire
+        samples = None if wire is None else self._read_quickly(epoch, indices, wire)
         if samples is None:
             samples = self._read_watching(epoch, indices)
         if not self._is_stacked:
@@ -100,27 +103,25 @@ class KeyedSamples(Dataset):
             return pairs[0][0], self.indices[positions].tolist()
         return pairs[0][0], [self.indices[position] for position in positions]
 
-    def _read(self, epoch: int, index: int, generators: Sequence[bool]) -> Any:
-        reseed(self.seed, "sample", epoch, index, only=generators)
-        return transformed(self.source[index], self.transform)
-
     def _read_watching(self, epoch: int, indices: list[int]) -> list[Any]:
-        samples, used = [], self._used or (False, False, False)
+        samples, used = [], self._used
         for index in indices:
             reseed(self.seed, "sample", epoch, index)
             before = generator_states()
             samples.append(transformed(self.source[index], self.transform))
             used = tuple(map(max, used, generators_used(before, generator_states())))
-        self._used = used
+        self._used, self._tripwire = used, Tripwire([not is_used for is_used in used])
         return samples
 
-    def _read_quickly(
-        self, epoch: int, indices: list[int], used: tuple[bool, ...]
-    ) -> list[Any] | None:
+    def _read_quickly(self, epoch: int, indices: list[int], tripwire: Tripwire) -> list[Any] | None:
         """Returns None if reading drew from a generator that wasn't seeded."""
-        before = generator_states()
-        if any(used):
-            samples = [self._read(epoch, index, used) for index in indices]
+        tripwire.set()
+        if any(used := self._used):
+            samples, prefix = [], f"{self.seed}/sample/{epoch}"
+            # All at once, since hashing is slower between reads that empty the CPU's caches.
+            for index, seeds in [(index, derive(prefix, index)) for index in indices]:
+                seed_each(seeds, used)
+                samples.append(transformed(self.source[index], self.transform))
         elif self._reads_batches:
             read = self.source.__getitems__(indices)
             # Some return a finished batch, for a collate_fn that passes it on.
@@ -130,12 +131,7 @@ class KeyedSamples(Dataset):
             samples = [transformed(sample, self.transform) for sample in read]
         else:
             samples = [transformed(self.source[index], self.transform) for index in indices]
-        now = generators_used(before, generator_states())
-        return (
-            None
-            if any(new and not known for new, known in zip(now, used, strict=True))
-            else samples
-        )
+        return None if tripwire.has_tripped() else samples
 
 
 def _reads_batches(source: Any) -> bool:

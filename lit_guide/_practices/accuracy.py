@@ -25,10 +25,20 @@ class ShareCorrect(Metric):
 
     @override
     def update(self, preds: Tensor, target: Tensor) -> None:
-        classes = preds.argmax(1) if preds.ndim > target.ndim else preds
-        self.correct.add_((classes == target).sum())
-        self.labels.add_(target.numel())
+        self._count(preds, target)
+
+    def update_quickly(self, preds: Tensor, target: Tensor) -> None:
+        """For a caller that computes only at the end. It skips torchmetrics' costly wrapper."""
+        if self.update_called:
+            self._count(preds, target)
+        else:
+            self.update(preds, target)
 
     @override
     def compute(self) -> Tensor:
         return self.correct / self.labels
+
+    def _count(self, preds: Tensor, target: Tensor) -> None:
+        classes = preds.argmax(1) if preds.ndim > target.ndim else preds
+        self.correct.add_(classes.eq(target).count_nonzero())
+        self.labels.add_(target.numel())

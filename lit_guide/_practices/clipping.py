@@ -1,13 +1,15 @@
 """Clips true gradients, also where Lightning refuses to."""
 
+from typing import Any
+
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_guide._practices.accumulation import can_weight
-from lit_guide.callbacks._support import gradient_norm
+from lit_guide.callbacks._support import gradient_norm, internals
 from lit_guide.callbacks._support.errors import InputError
 from lit_guide.callbacks._support.loss_scaling import loss_scaler, unscales_itself
 from lit_guide.callbacks._support.output import say
@@ -67,8 +69,33 @@ class Clipping:
         elif parameters and (algorithm or trainer.gradient_clip_algorithm) == "value":
             torch.nn.utils.clip_grad_value_(parameters, limit)
         elif parameters:
-            norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters])
-            gradient_norm.announce(optimizer, norm)
-            # On a CPU, reading the norm waits for nothing, and saves multiplying by one.
-            if not (norm.is_cpu and norm.item() < 0.99 * limit - 1e-6):
-                torch.nn.utils.clip_grads_with_norm_(parameters, limit, norm)
+            norm = _clip_by_norm(parameters, limit)
+            gradient_norm.announce(optimizer, norm, is_final=_nothing_follows(module, optimizer))
+
+
+@torch.no_grad()
+def _clip_by_norm(parameters: list[Any], limit: float) -> Tensor:
+    """Returns the norm before clipping. The result equals that of torch's `clip_grad_norm_`."""
+    gradients = [parameter.grad for parameter in parameters]
+    if not all(type(g) is Tensor and g.is_cpu and g.dtype is torch.float32 for g in gradients):
+        norm = torch.nn.utils.get_total_norm(gradients)
+        torch.nn.utils.clip_grads_with_norm_(parameters, limit, norm)
+        return norm
+    # The usual case on a CPU needs no grouping by device and type, which takes as long as the sums.
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+    # Reading the norm waits for nothing here, and saves multiplying by one.
+    if not norm.item() < 0.99 * limit - 1e-6:
+        torch._foreach_mul_(gradients, (float(limit) / (norm + 1e-6)).clamp_(max=1.0))
+    return norm
+
+
+def _nothing_follows(module: LightningModule, optimizer: Optimizer) -> bool:
+    """Whether Lightning is clipping, and goes from there straight to torch's own update."""
+    return (
+        internals.running_hook(module) == "configure_gradient_clipping"
+        and type(optimizer).__module__.startswith("torch.optim.")
+        and all(
+            getattr(getattr(module, hook), "__func__", None) is getattr(LightningModule, hook)
+            for hook in ("configure_gradient_clipping", "optimizer_step")
+        )
+    )

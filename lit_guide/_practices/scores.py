@@ -11,6 +11,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lit_guide._practices import metric_states
+from lit_guide._practices.accuracy import ShareCorrect
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks._support.errors import InputError
 from lit_guide.callbacks._support.monitor import LOADER_SUFFIX, needs_validation
@@ -110,16 +111,21 @@ class _Tally:
         self._metrics = {name: copy.deepcopy(m) for name, m in metrics_of(module).items()}
         for metric in self._metrics.values():
             metric.to(self._device).reset()
+        only = next(iter(self._metrics.values())) if len(self._metrics) == 1 else None
+        self._only_accuracy = only if type(only) is ShareCorrect else None
         # In float32, a long epoch's sum would lose the digits of its last batches.
         self._dtype = torch.float32 if self._device.type == "mps" else torch.float64
-        self._loss_sum = torch.zeros((), dtype=self._dtype, device=self._device)
+        self._loss_sum: Tensor | float = 0.0
         self._count = 0.0
 
     def add(self, output: StepOutput) -> None:
         count = float(output.count or 0)
         if not count:
             return
-        self._loss_sum = self._loss_sum.add(output.loss.detach().to(self._loss_sum), alpha=count)
+        loss = output.loss
+        # On a CPU a read waits for nothing, and Python adds faster than torch.
+        value = loss.item() if loss.is_cpu else loss.detach().to(self._device, self._dtype)
+        self._loss_sum = self._loss_sum + value * count
         self._count += count
         if not self._metrics:
             return
@@ -129,6 +135,9 @@ class _Tally:
                 "predictions. Return StepOutput(loss, preds, target)."
             )
         given = (output.preds,) if output.target is None else (output.preds, output.target)
+        if self._only_accuracy is not None:
+            self._only_accuracy.update_quickly(*given)
+            return
         arguments = [apply_to_collection(part, Tensor, _for_metrics) for part in given]
         kind = self._device.type
         is_mixed = torch.is_autocast_enabled(kind)
@@ -141,12 +150,15 @@ class _Tally:
         return {"loss_sum": float(self._loss_sum), "count": self._count, "metrics": metrics}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._loss_sum, self._count = self._loss_sum.new_tensor(state["loss_sum"]), state["count"]
+        self._loss_sum, self._count = state["loss_sum"], state["count"]
         for name, metric in self._metrics.items():
             metric_states.restore(metric, state["metrics"].get(name, {}))
 
     def compute(self, module: "GuideModule") -> Iterator[tuple[str, Tensor]]:
-        totals = torch.stack([self._loss_sum, self._loss_sum.new_tensor(self._count)])
+        sums = (self._loss_sum, self._count)
+        totals = torch.stack(
+            [torch.as_tensor(s, dtype=self._dtype, device=self._device) for s in sums]
+        )
         loss_sum, count = module.trainer.strategy.reduce(totals, reduce_op="sum")
         yield (
             "loss",

@@ -13,6 +13,8 @@ from lit_guide.callbacks._support.errors import InputError
 from lit_guide.step_output import StepOutput
 
 IGNORED = -100
+# Python finds the extremes of this many sooner than torch does.
+_FEW_LABELS = 256
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -142,7 +144,11 @@ class ClassScorer:
     ) -> Tensor | None:
         """Returns the flat places of the labels that count, or None if all do."""
         labels = _as_labels(target)
-        lowest, highest = map(int, torch.aminmax(labels))
+        if labels.is_cpu and labels.ndim == 1 and 0 < len(labels) <= _FEW_LABELS:
+            values = labels.tolist()
+            lowest, highest = min(values), max(values)
+        else:
+            lowest, highest = map(int, torch.aminmax(labels))
         if lowest >= 0 and highest < self._num_classes and not lowest <= also_ignored <= highest:
             return None
         kept = (labels != IGNORED) & (labels != also_ignored)

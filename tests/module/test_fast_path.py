@@ -9,7 +9,8 @@ from lightning.pytorch.trainer.connectors.data_connector import warning_cache
 from torch.utils.data import Dataset, Subset, TensorDataset
 
 from lit_guide import ClassificationModule, GuideDataModule
-from lit_guide.callbacks import EpochReport
+from lit_guide._practices.clipping import _clip_by_norm
+from lit_guide.callbacks import EpochReport, Guard, GuardError
 from tests.helpers import blobs, mlp, needs_cuda, quiet_trainer
 
 LABELS = {
@@ -54,13 +55,60 @@ def test_a_training_step_never_waits_for_cuda():
 
 
 def test_the_gradients_norm_is_computed_once_a_step(monkeypatch):
-    calls, total_norm = [], torch.nn.utils.get_total_norm
-    monkeypatch.setattr(
-        torch.nn.utils, "get_total_norm", lambda *args: calls.append(1) or total_norm(*args)
-    )
-    module = ClassificationModule(mlp(), 3, guard=False)
-    quiet_trainer(callbacks=[EpochReport()]).fit(module, GuideDataModule(blobs(), batch_size=4))
+    calls = []
+    for name in ("_foreach_norm", "_amp_foreach_non_finite_check_and_unscale_"):
+        read = getattr(torch, name)
+        monkeypatch.setattr(torch, name, lambda *args, read=read: calls.append(1) or read(*args))
+    module = ClassificationModule(mlp(), 3)
+    callbacks = [EpochReport(), Guard(select=["non-finite"])]
+    quiet_trainer(callbacks=callbacks).fit(module, GuideDataModule(blobs(), batch_size=4))
+    # The report reads the first step's norm itself, before it knows that clipping will.
     assert len(calls) == 9 + 1
+
+
+class SpoilsBeforeClipping(ClassificationModule):
+    def spoil(self):
+        if self.global_step == 6:
+            next(self.parameters()).grad[0, 0] = torch.nan
+
+    def on_before_optimizer_step(self, optimizer):
+        self.spoil()
+
+
+class SpoilsAfterClipping(ClassificationModule):
+    def configure_gradient_clipping(self, *args, **kwargs):
+        super().configure_gradient_clipping(*args, **kwargs)
+        SpoilsBeforeClipping.spoil(self)
+
+
+class SpoilsAfterItsOwnClipping(ClassificationModule):
+    def on_before_optimizer_step(self, optimizer):
+        self.trainer.gradient_clip_val = None
+        self.clip_gradients(optimizer, 1.0)
+        SpoilsBeforeClipping.spoil(self)
+
+
+@pytest.mark.parametrize(
+    "kind", [SpoilsBeforeClipping, SpoilsAfterClipping, SpoilsAfterItsOwnClipping]
+)
+def test_reusing_the_norm_lets_no_nan_reach_the_weights(kind):
+    module = kind(mlp(), 3)
+    with pytest.raises(GuardError, match=r"non-finite(.|\n)*step 6"):
+        quiet_trainer().fit(module, GuideDataModule(blobs(), batch_size=4))
+    assert all(parameter.isfinite().all() for parameter in module.parameters())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("share_of_norm", [0.1, 0.995, 1.0, 1.005, 1.02, 10])
+def test_clipping_gives_the_bits_that_torch_gives(dtype, share_of_norm):
+    torch.manual_seed(0)
+    ours, torchs = (list(mlp().to(dtype).parameters()) for _ in range(2))
+    for one, other in zip(ours, torchs, strict=True):
+        one.grad = torch.randn_like(one)
+        other.grad = one.grad.clone()
+    limit = share_of_norm * torch.nn.utils.get_total_norm([p.grad for p in ours]).item()
+    assert _clip_by_norm(ours, limit) == torch.nn.utils.clip_grad_norm_(torchs, limit)
+    assert all(torch.equal(a.grad, b.grad) for a, b in zip(ours, torchs, strict=True))
 
 
 class OneByOne(TensorDataset):
