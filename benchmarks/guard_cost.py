@@ -4,7 +4,7 @@ Three copies of a job train in three processes that take turns step by step, so 
 machine slows them alike. Two are unguarded, and their difference shows the noise. Each job's time
 is CPU time on one thread, and includes its validation and its epoch ends. It needs Linux.
 
-    python benchmarks/guard_cost.py [--quick] [WORKLOAD ...]
+    python benchmarks/guard_cost.py [--quick] [--rounds N] [WORKLOAD ...]
 """
 
 import argparse
@@ -15,12 +15,13 @@ import tracemalloc
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import fmean
 
 import lightning.pytorch as pl
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from turns import Turns, later_step_ms, steady_the_machine, take_turns
+from turns import Turns, later_step_ms, mean_and_error, steady_the_machine, take_rounds
 
 from lit_guide.callbacks import Guard
 
@@ -114,8 +115,8 @@ def prepare(workload: Workload, callbacks: list[pl.Callback]) -> Callable[[], No
     return fit
 
 
-def timings(workload: Workload) -> list[dict[int, float]]:
-    """Seconds by epoch for the plain job, the guarded one and the control."""
+def timings(workload: Workload, rounds: int) -> list[list[dict[int, float]]]:
+    """Seconds by round and epoch for the plain job, the guarded one and the control."""
 
     def plain(turns: Turns) -> None:
         prepare(workload, [turns])()
@@ -126,7 +127,12 @@ def timings(workload: Workload) -> list[dict[int, float]]:
         problems = [*guard.findings, *guard.failed_checks]
         assert not problems, problems
 
-    return take_turns([plain, guarded, plain])
+    return take_rounds([plain, guarded, plain], rounds)
+
+
+def extra_time(steps_ms: list[float], plain_ms: list[float]) -> str:
+    mean, error = mean_and_error([ms - plain for ms, plain in zip(steps_ms, plain_ms, strict=True)])
+    return f"{mean:+.3f} ± {error:.3f} ms ({mean / fmean(plain_ms):+.1%})"
 
 
 def held_kib(workload: Workload) -> float:
@@ -150,6 +156,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=", ".join(WORKLOADS))
     parser.add_argument("--quick", action="store_true", help="leave out the memory column")
+    parser.add_argument("--rounds", type=int, default=6, help="times to repeat each workload")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
@@ -158,12 +165,12 @@ def main() -> None:
     print("| workload | step | guard, per step | control, per step | guard, first epoch | held |")
     print("| --- | --- | --- | --- | --- | --- |")
     # All timings first, since a process that has trained can't safely fork more jobs.
-    measured = {name: timings(WORKLOADS[name]) for name in arguments.workloads}
-    for name, seconds in measured.items():
+    measured = {name: timings(WORKLOADS[name], arguments.rounds) for name in arguments.workloads}
+    for name, jobs in measured.items():
         workload = WORKLOADS[name]
-        plain, guarded, control = (later_step_ms(s, workload.steps_per_epoch) for s in seconds)
-        extra = [f"{ms - plain:+.3f} ms ({ms / plain - 1:+.1%})" for ms in (guarded, control)]
-        start = f"{seconds[1][0] - seconds[0][0]:+.2f} s"
+        steps = [[later_step_ms(s, workload.steps_per_epoch) for s in rounds] for rounds in jobs]
+        plain, extra = fmean(steps[0]), [extra_time(ms, steps[0]) for ms in steps[1:]]
+        start = f"{fmean(s[0] for s in jobs[1]) - fmean(s[0] for s in jobs[0]):+.2f} s"
         held = "" if arguments.quick else f"{held_kib(workload):.0f} KiB"
         print("|", " | ".join([name, f"{plain:.2f} ms", *extra, start, held]), "|", flush=True)
 

@@ -6,8 +6,10 @@ A job is a function of a `Turns`. It gives that to its Trainer as the first call
 
 import ctypes
 import gc
+import math
 import multiprocessing
 import os
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -96,6 +98,30 @@ def take_turns(
         for process, _ in running:
             process.kill()
             process.join()
+
+
+def take_rounds(
+    jobs: Sequence[Callable[[Turns], object]], rounds: int, clock: Clock = time.process_time
+) -> list[list[dict[int, float]]]:
+    """Repeats `take_turns` with new processes in other seats. Returns each job's rounds.
+
+    Twin processes can differ by 1% for as long as they live, which no number of steps evens out.
+    """
+    by_job: list[list[dict[int, float]]] = [[] for _ in jobs]
+    for number in range(rounds):
+        seated = [(seat + number) % len(jobs) for seat in range(len(jobs))]
+        # Every other round runs backwards, so that a job doesn't always follow the same one.
+        seated = seated[::-1] if number % 2 else seated
+        results = take_turns([jobs[index] for index in seated], clock)
+        for index, seconds in zip(seated, results, strict=True):
+            by_job[index].append(seconds)
+    return by_job
+
+
+def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
+    """The mean and its standard error."""
+    spread = statistics.stdev(values) if len(values) > 1 else math.nan
+    return statistics.fmean(values), spread / math.sqrt(len(values))
 
 
 def later_step_ms(seconds_by_epoch: dict[int, float], steps_per_epoch: int) -> float:
