@@ -17,12 +17,15 @@ from lit_guide._tuning.techniques import Setting, compiles, label
 if TYPE_CHECKING:
     from lit_guide._tuning.trial import Trial
 
-_TURN_SECONDS = 0.1
-_FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 3, 8, 150
+# A machine's speed changes within a long turn, so short ones tell a gain in a third of the time.
+# The long ones are for queues, of loader workers or of a device, which take a while to settle.
+_SHORT_TURN_SECONDS, _LONG_TURN_SECONDS = 0.02, 0.1
+_FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 3, 8, 500
+_USUAL_SECONDS = 2.0
 # A clear gain is measured on until its range is this narrow, so that gains can be ranked.
 _NARROW = 1.12
-# How far above the bar an unclear gain must reach, to be worth more time.
-_PROMISING = 1.13
+# An unclear gain is worth more time if its range, or else its estimate, is this far over the bar.
+_MAY_BE_LARGE, _IS_LIKELY = 1.13, 1.015
 _FAR_SLOWER = 2.0
 _FORMATS = {"bf16": "bfloat16", "16": "float16"}
 
@@ -167,13 +170,13 @@ class Lab:
         theirs: list[Turn] = []
         ours: list[Turn] = []
         start = self.clock()
-        # On a busy machine, a gain that may be large is worth more of what time is left.
-        longer = max(span, min(5 * span, (self.deadline - start) / 4))
+        spare = (self.deadline - start) / 4
+        turn_seconds = self._turn_seconds(runner.setting)
         for rounds in range(1, _MOST_ROUNDS + 1):
             try:
                 # Each goes first in every other round, so that a steady drift favours neither.
                 for is_ours in (False, True) if rounds % 2 else (True, False):
-                    self._take_turn(runner if is_ours else reference, reference)
+                    self._take_turn(runner if is_ours else reference, reference, turn_seconds)
             except OutOfTime:
                 if rounds > _FEWEST_ROUNDS:
                     break
@@ -187,19 +190,26 @@ class Lab:
             if _is_far_slower(before, after):
                 break
             is_clear = gain.high < least or (gain.low > least and gain.high < _NARROW * gain.low)
-            is_promising = runner.setting and gain.low <= least < gain.high / _PROMISING
-            is_late = self.clock() - start > (longer if is_promising else span)
-            if (is_clear and rounds >= _USUAL_ROUNDS) or (is_late and rounds >= 5):
+            spent = self.clock() - start
+            if is_clear and rounds >= _USUAL_ROUNDS and spent >= _USUAL_SECONDS:
+                break
+            worth = _spans_worth(gain, least) if runner.setting else 1
+            if rounds >= 5 and spent > max(span, min(worth * span, spare)):
                 break
         return _measurement(theirs, ours, runner, reference)
 
-    def _take_turn(self, runner: _Runner, reference: _Runner) -> None:
+    def _turn_seconds(self, setting: Setting) -> float:
+        has_workers = self.facts.workers or any(each.family == "workers" for each in setting)
+        has_queue = has_workers or self.facts.device != "cpu"
+        return _LONG_TURN_SECONDS if has_queue else _SHORT_TURN_SECONDS
+
+    def _take_turn(self, runner: _Runner, reference: _Runner, seconds: float) -> None:
         is_trusted = runner is reference or compiles(runner.setting)
         patience = math.inf if is_trusted else 10 * reference.turn_seconds + 10
         start = self.clock()
         if start >= self.deadline:
             raise OutOfTime
-        runner.trial.ask_for_turn(_TURN_SECONDS)
+        runner.trial.ask_for_turn(seconds)
         try:
             runner.turn = runner.trial.answer(patience, self.deadline)
         except TrialFailed as failure:
@@ -209,6 +219,13 @@ class Lab:
             self.close()
             raise _blamed_on(reference.setting, failure) from None
         runner.turn_seconds = max(runner.turn_seconds, self.clock() - start)
+
+
+def _spans_worth(gain: Gain, least: float) -> int:
+    """How many times the usual span a gain deserves, while a busy machine keeps it unclear."""
+    if gain.low > least:
+        return 1
+    return 5 if gain.high > _MAY_BE_LARGE * least else 3 if gain.ratio > _IS_LIKELY * least else 1
 
 
 def _measurement(

@@ -105,7 +105,7 @@ class Search:
                 if not row.helps:
                     break
                 # The bar is the rung below, so that timing goes on until that much is clear.
-                next_row = self._measure((rung,), (), least=_gain(row).ratio)
+                next_row = self._measure((rung,), (), least=_LEAST_GAIN * _gain(row).ratio)
                 if not next_row.helps:
                     if next_row.verdict == _WITHIN_NOISE:
                         next_row.verdict = f"not measurably faster than {technique.label}"

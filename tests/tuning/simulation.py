@@ -63,7 +63,7 @@ class _Trial:
             self.gain = math.prod(machine.gains[label] for label in self.labels)
 
     def ask_for_turn(self, seconds):
-        pass
+        self.machine.latest_turn_seconds = seconds
 
     def answer(self, patience_seconds, deadline):
         machine = self.machine

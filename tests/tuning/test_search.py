@@ -64,6 +64,26 @@ def test_spare_time_goes_to_a_large_gain_that_heavy_noise_hides():
     assert sum(machine.search("a") == ["a"] for machine in machines) >= 18
 
 
+def test_spare_time_goes_to_a_likely_gain_that_is_modest():
+    machines = [Machine({"a": 1.08}, noise=0.1, seed=seed) for seed in range(40)]
+    assert sum(machine.search("a", budget=100) == ["a"] for machine in machines) >= 30
+
+
+@pytest.mark.parametrize(
+    ("ladder", "facts", "seconds"),
+    [
+        ("a", Facts(), 0.02),
+        (WORKERS[:1], Facts(), 0.1),
+        ("a", Facts(workers=2), 0.1),
+        ("a", Facts(device="cuda"), 0.1),
+    ],
+)
+def test_turns_are_long_only_where_a_queue_must_settle(ladder, facts, seconds):
+    machine = Machine(lambda labels, _: 1 + len(labels), facts=facts)
+    assert machine.search(ladder)
+    assert machine.latest_turn_seconds == seconds
+
+
 @pytest.mark.parametrize(("noise", "is_named"), [(0.02, False), (0.8, True)])
 def test_a_noisy_machine_is_named(noise, is_named):
     machine = Machine({"a": 1}, noise)
