@@ -34,6 +34,7 @@ class Workload:
     inputs: Callable[[int], torch.Tensor]
     steps_per_epoch: int = 50
     epochs: int = 6
+    rounds: int = 6
 
 
 def mlp(layers: int = 2) -> nn.Module:
@@ -65,8 +66,8 @@ WORKLOADS = {
     "cnn": Workload(cnn, lambda size: torch.randn(size, 1, 28, 28)),
     "transformer": Workload(transformer, lambda size: torch.randint(1000, (size, 32))),
     "mlp-10x-layers": Workload(lambda: mlp(20), vectors, steps_per_epoch=200),
-    "mlp-10x-samples": Workload(mlp, vectors, steps_per_epoch=2000, epochs=3),
-    "mlp-10x-steps": Workload(mlp, vectors, steps_per_epoch=200, epochs=60),
+    "mlp-10x-samples": Workload(mlp, vectors, steps_per_epoch=2000, epochs=3, rounds=2),
+    "mlp-10x-steps": Workload(mlp, vectors, steps_per_epoch=200, epochs=60, rounds=2),
 }
 BATCH_SIZE = 32
 
@@ -115,7 +116,7 @@ def prepare(workload: Workload, callbacks: list[pl.Callback]) -> Callable[[], No
     return fit
 
 
-def timings(workload: Workload, rounds: int) -> list[list[dict[int, float]]]:
+def timings(workload: Workload, rounds: int | None) -> list[list[dict[int, float]]]:
     """Seconds by round and epoch for the plain job, the guarded one and the control."""
 
     def plain(turns: Turns) -> None:
@@ -127,7 +128,7 @@ def timings(workload: Workload, rounds: int) -> list[list[dict[int, float]]]:
         problems = [*guard.findings, *guard.failed_checks]
         assert not problems, problems
 
-    return take_rounds([plain, guarded, plain], rounds)
+    return take_rounds([plain, guarded, plain], rounds or workload.rounds)
 
 
 def extra_time(steps_ms: list[float], plain_ms: list[float]) -> str:
@@ -156,7 +157,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=", ".join(WORKLOADS))
     parser.add_argument("--quick", action="store_true", help="leave out the memory column")
-    parser.add_argument("--rounds", type=int, default=6, help="times to repeat each workload")
+    parser.add_argument("--rounds", type=int, help="times to repeat each workload; 6, or 2 if long")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)

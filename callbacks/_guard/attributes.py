@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -36,8 +37,9 @@ def named_parts(root: nn.Module) -> list[tuple[str, nn.Module]]:
 def attributes_of(owners: Iterable[tuple[str, Any]]) -> Iterator[Attribute]:
     """What named objects keep, apart from registered layers, parameters and buffers."""
     for path, owner in owners:
-        for name, value in vars(owner).items():
-            if name not in TORCHS_OWN and type(value) not in _PLAIN and _may_hold_something(value):
+        fields = vars(owner)
+        for name in filterfalse(TORCHS_OWN.__contains__, fields):
+            if type(value := fields[name]) not in _PLAIN and _may_hold_something(value):
                 yield Attribute(owner, path, name, value)
 
 

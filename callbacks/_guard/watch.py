@@ -37,9 +37,8 @@ class Watch:
 
     def send(self, event: str, *arguments: Any) -> None:
         self.run.send(event, *arguments)
-        # With other ranks, findings wait for a meeting, so that all of them stop together.
-        if self.run.unannounced and not self.run.is_distributed:
-            self.announce()
+        if self.run.unannounced:
+            self._announce_if_alone()
 
     def start_epoch(self) -> None:
         trainer = self.run.trainer
@@ -57,7 +56,9 @@ class Watch:
             run.set_probed(self._schedule.is_probed)
         # A step that raised, in code that caught the exception, never came back up.
         self._updates.depth = 0
-        self.send("on_train_batch_start", batch)
+        run.send("on_train_batch_start", batch)
+        if run.unannounced:
+            self._announce_if_alone()
         if run.is_probed:
             self._max_steps = run.trainer.max_steps
             if self._schedule.take_trace():
@@ -77,7 +78,9 @@ class Watch:
         run, trainer = self.run, self.run.trainer
         if run.is_probed:
             self._tracer.stop()
-        self.send("on_train_batch_end", outputs, batch)
+        run.send("on_train_batch_end", outputs, batch)
+        if run.unannounced:
+            self._announce_if_alone()
         run.batch = None
         if trainer.accumulate_grad_batches == 1 or not internals.is_accumulating(trainer):
             self._schedule.finish_step(self._max_steps - run.step if self._max_steps > 0 else -1)
@@ -133,6 +136,11 @@ class Watch:
     def announce(self) -> None:
         while self.run.unannounced:
             self._announce(*self.run.unannounced.pop(0))
+
+    def _announce_if_alone(self) -> None:
+        # With other ranks, findings wait for a meeting, so that all of them stop together.
+        if not self.run.is_distributed:
+            self.announce()
 
     def _meet(self, occasion: str) -> None:
         if self.run.is_distributed:

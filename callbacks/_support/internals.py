@@ -27,6 +27,11 @@ def is_accumulating(trainer: Trainer) -> bool:
     return trainer.fit_loop._should_accumulate()
 
 
+def batch_progress(trainer: Trainer) -> Any:
+    """The object behind `trainer.is_last_batch`, for code that reads it on every step."""
+    return trainer.fit_loop.epoch_loop.batch_progress
+
+
 def was_given_precision_plugin(trainer: Trainer) -> bool:
     """Whether the user passed a plugin, even one that equals the default."""
     connector = trainer._accelerator_connector

@@ -17,7 +17,7 @@ from lit_guide.callbacks._support.quiet import ignoring
 
 def is_capturing() -> bool:
     """Whether code runs to be compiled or exported. Side effects would break or enter the graph."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or torch._C._is_tracing()
 
 
 _eager_users = 0

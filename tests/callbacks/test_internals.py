@@ -42,6 +42,16 @@ def test_is_accumulating():
     assert seen == [True, True, False, False]
 
 
+def test_batch_progress():
+    kept = []
+
+    def read(module):
+        kept.append(internals.batch_progress(module.trainer))
+        return kept[0].is_last_batch
+
+    assert seen_at("on_train_batch_start", read) == [False, False, False, True]
+
+
 def test_was_given_precision_plugin():
     assert not internals.was_given_precision_plugin(quiet_trainer())
     assert not internals.was_given_precision_plugin(quiet_trainer(precision="bf16-mixed"))

@@ -19,6 +19,8 @@ class FiniteFlag:
         self._reads_norms = hasattr(module, "_guide")
         self._found = torch.zeros((), dtype=torch.float32, device="cpu")
         self._one = torch.ones_like(self._found)
+        # The same memory, read without a call into torch.
+        self._found_values = memoryview(self._found.numpy().reshape(1))
         self._suits_the_scalers_test = True
 
     def is_surely_finite(self, optimizer: Optimizer) -> bool:
@@ -41,9 +43,9 @@ class FiniteFlag:
                 # Some gradient is sparse, complex, expanded or on another device.
                 self._suits_the_scalers_test = False
             else:
-                if not self._found.item():
+                if not self._found_values[0]:
                     return True
-                self._found = torch.zeros_like(self._found)
+                self._found_values[0] = 0
                 return False
         return _has_finite_norm(gradients)
 

@@ -9,6 +9,7 @@ from typing_extensions import override
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._memory.out_of_memory import is_out_of_memory
+from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.memory.graph_ages import GraphAges
 from lit_guide.callbacks.checks.memory.graph_holders import LONGEST_WINDOW, GraphHolders, Holding
 
@@ -85,6 +86,7 @@ class RetainedGraph(Check):
 
     @override
     def on_train_start(self) -> None:
+        self._progress = internals.batch_progress(self.run.trainer)
         self._is_automatic = self.run.module.automatic_optimization
         if not self._is_automatic:
             self.listen_on_every_step("on_train_batch_start", "on_after_update")
@@ -96,7 +98,7 @@ class RetainedGraph(Check):
     @override
     def on_train_batch_start(self, batch: Any) -> None:
         # Once the epoch's last batch is over, another hook may have emptied the list.
-        ends_epoch = self.run.trainer.is_last_batch
+        ends_epoch = self._progress.is_last_batch
         if self.run.is_probed or ends_epoch:
             for path, holding in self._holders.find().items():
                 self._follow(path, holding, ends_epoch)
