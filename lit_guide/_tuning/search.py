@@ -10,6 +10,8 @@ from lit_guide._tuning.techniques import Offer, Setting, Technique, label
 
 # Two processes of one job differ by about this much, however long they are timed.
 _LEAST_GAIN = 1.02
+# An addition whose range starts this far over the bar isn't measured a second time.
+_SAFE_MARGIN = 1.05
 # A control whose range is wider than this.
 _NOISY = 1.3
 # Shares of the budget: for the turns of one comparison, and kept back for the confirmation.
@@ -122,8 +124,20 @@ class Search:
         # Also those that did nothing alone: a slow loader hides every other gain.
         for technique, _ in candidates[1:]:
             row = self._measure((*self.chosen, technique), self.chosen)
-            if row.helps:
+            if row.helps and self._holds_up(technique, row):
                 self._adopt(technique, row)
+
+    def _holds_up(self, addition: Technique, row: Row) -> bool:
+        """One that only just cleared the bar could hide behind the others in the confirmation."""
+        if _gain(row).low > _SAFE_MARGIN * self._least:
+            return True
+        setting, name = (*self.chosen, addition), f"{row.technique}, again"
+        again = self._measure(setting, self.chosen, name, least=self._least**0.5)
+        if again.helps:
+            again.verdict = "confirmed"
+        else:
+            row.verdict = "not confirmed"
+        return again.helps
 
     def _confirm(self) -> None:
         """The best of several noisy figures is too high, so new processes measure it again."""

@@ -97,6 +97,18 @@ def test_a_process_that_was_lucky_is_not_confirmed():
     assert machine.rows["a"].verdict == "not confirmed"
 
 
+@pytest.mark.parametrize("noise", [0.1, 0.4])
+def test_noise_is_not_adopted_beside_a_real_gain(noise):
+    machines = [Machine({"a": 2, "b": 1, "c": 1}, noise, seed=seed) for seed in range(60)]
+    assert sum(machine.search("a", "b", "c") != ["a"] for machine in machines) <= 1
+
+
+def test_a_small_addition_is_adopted_once_it_is_confirmed():
+    machine = Machine({"a": 2, "b": 1.05}, noise=0.01)
+    assert machine.search("a", "b") == ["a", "b"]
+    assert machine.rows["a + b, again"].verdict == "confirmed"
+
+
 def test_a_gain_no_larger_than_that_between_twins_is_noise():
     def gains(labels, number):
         return 1.06 if labels else 1.1 if number == 2 else 1
