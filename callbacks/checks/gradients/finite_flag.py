@@ -20,7 +20,7 @@ class FiniteFlag:
         self._found = torch.zeros((), dtype=torch.float32, device="cpu")
         self._one = torch.ones_like(self._found)
         # The same memory, read without a call into torch.
-        self._found_values = memoryview(self._found.numpy().reshape(1))
+        self._found_values = self._found.numpy().reshape(1).data
         self._suits_the_scalers_test = True
 
     def is_surely_finite(self, optimizer: Optimizer) -> bool:
