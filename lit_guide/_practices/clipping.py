@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_guide._practices.accumulation import can_weight
-from lit_guide.callbacks._support import gradient_norm, internals
+from lit_guide.callbacks._support import gradient_norm
 from lit_guide.callbacks._support.errors import InputError
 from lit_guide.callbacks._support.loss_scaling import loss_scaler, unscales_itself
 from lit_guide.callbacks._support.output import say
@@ -69,8 +69,7 @@ class Clipping:
         elif parameters and (algorithm or trainer.gradient_clip_algorithm) == "value":
             torch.nn.utils.clip_grad_value_(parameters, limit)
         elif parameters:
-            norm = _clip_by_norm(parameters, limit)
-            gradient_norm.announce(optimizer, norm, is_final=_nothing_follows(module, optimizer))
+            gradient_norm.announce(optimizer, _clip_by_norm(parameters, limit))
 
 
 @torch.no_grad()
@@ -87,15 +86,3 @@ def _clip_by_norm(parameters: list[Any], limit: float) -> Tensor:
     if not norm.item() < 0.99 * limit - 1e-6:
         torch._foreach_mul_(gradients, (float(limit) / (norm + 1e-6)).clamp_(max=1.0))
     return norm
-
-
-def _nothing_follows(module: LightningModule, optimizer: Optimizer) -> bool:
-    """Whether Lightning is clipping, and goes from there straight to torch's own update."""
-    return (
-        internals.running_hook(module) == "configure_gradient_clipping"
-        and type(optimizer).__module__.startswith("torch.optim.")
-        and all(
-            getattr(getattr(module, hook), "__func__", None) is getattr(LightningModule, hook)
-            for hook in ("configure_gradient_clipping", "optimizer_step")
-        )
-    )

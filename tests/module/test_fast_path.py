@@ -55,10 +55,8 @@ def test_a_training_step_never_waits_for_cuda():
 
 
 def test_the_gradients_norm_is_computed_once_a_step(monkeypatch):
-    calls = []
-    for name in ("_foreach_norm", "_amp_foreach_non_finite_check_and_unscale_"):
-        read = getattr(torch, name)
-        monkeypatch.setattr(torch, name, lambda *args, read=read: calls.append(1) or read(*args))
+    calls, norms = [], torch._foreach_norm
+    monkeypatch.setattr(torch, "_foreach_norm", lambda *args: calls.append(1) or norms(*args))
     module = ClassificationModule(mlp(), 3)
     callbacks = [EpochReport(), Guard(select=["non-finite"])]
     quiet_trainer(callbacks=callbacks).fit(module, GuideDataModule(blobs(), batch_size=4))
@@ -88,10 +86,22 @@ class SpoilsAfterItsOwnClipping(ClassificationModule):
         SpoilsBeforeClipping.spoil(self)
 
 
+class SpoilsAtTheEndOfClipping(ClassificationModule):
+    def clip_gradients(self, *args, **kwargs):
+        super().clip_gradients(*args, **kwargs)
+        SpoilsBeforeClipping.spoil(self)
+
+
 @pytest.mark.parametrize(
-    "kind", [SpoilsBeforeClipping, SpoilsAfterClipping, SpoilsAfterItsOwnClipping]
+    "kind",
+    [
+        SpoilsBeforeClipping,
+        SpoilsAfterClipping,
+        SpoilsAfterItsOwnClipping,
+        SpoilsAtTheEndOfClipping,
+    ],
 )
-def test_reusing_the_norm_lets_no_nan_reach_the_weights(kind):
+def test_no_nan_from_around_clipping_reaches_the_weights(kind):
     module = kind(mlp(), 3)
     with pytest.raises(GuardError, match=r"non-finite(.|\n)*step 6"):
         quiet_trainer().fit(module, GuideDataModule(blobs(), batch_size=4))

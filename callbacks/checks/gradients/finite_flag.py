@@ -1,22 +1,21 @@
 """The one value that the guard reads on every step: whether all gradients are finite."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lit_guide.callbacks._support import gradient_norm
 from lit_guide.callbacks.checks.gradients.reading import stored_values
 
 
 class FiniteFlag:
-    """Tests all of an optimizer's gradients in one call, and waits for a device once."""
+    """Tests all of an optimizer's gradients in one call, and waits for a device once.
 
-    def __init__(self, module: Any) -> None:
-        # Only the bases announce their clipping's norm.
-        self._reads_norms = hasattr(module, "_guide")
+    The norm from clipping can't stand in: hooks, plugins and wrappers may edit gradients after it.
+    """
+
+    def __init__(self) -> None:
         self._found = torch.zeros((), dtype=torch.float32, device="cpu")
         self._one = torch.ones_like(self._found)
         # The same memory, read without a call into torch.
@@ -25,8 +24,6 @@ class FiniteFlag:
 
     def is_surely_finite(self, optimizer: Optimizer) -> bool:
         """Huge finite gradients may overflow here too, so False proves nothing."""
-        if self._reads_norms and (norm := gradient_norm.take_final(optimizer)) is not None:
-            return math.isfinite(norm.item())
         gradients = []
         for group in optimizer.param_groups:
             for parameter in group["params"]:

@@ -77,7 +77,7 @@ class NonFinite(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._replay = self.observer(Replay)
-        self._flag = FiniteFlag(run.module)
+        self._flag = FiniteFlag()
         self._pending: tuple[_Origin, dict[Tensor, str]] | None = None
 
     @override

@@ -65,7 +65,7 @@ class Trail:
             now = self._current()
             if now is None or not torch.equal(now, self.values) or not now.any():
                 self.values = None
-            elif self._after is None:
+            elif self._after is None and self.parameter.requires_grad:
                 # Only now, because such a hook slows every backward pass even once it is removed.
                 self._after = self.parameter.register_post_accumulate_grad_hook(
                     lambda _: self._safely(self._after_adding)

@@ -19,8 +19,6 @@ from lit_guide.callbacks.checks.mode.hand_tracing import CallTracer
 
 # Enough to see Monte Carlo dropout come back to its input.
 _TRACED_CALLS = 3
-# Dropout draws in every batch, so a loader's later ones are watched ever more rarely.
-_OPENING_BATCHES = 4
 
 
 @dataclass
@@ -82,8 +80,7 @@ class RandomInEval(EvaluationCheck):
 
     @override
     def on_eval_batch_start(self, batch: Any, batch_idx: int, loader: int) -> None:
-        is_watched = batch_idx < _OPENING_BATCHES or _is_power_of_two(batch_idx)
-        self._state = random_state(self.run.module.device) if is_watched else None
+        self._state = random_state(self.run.module.device)
 
     @override
     def on_module_start(self, module: nn.Module, args: tuple[Any, ...]) -> None:

@@ -26,7 +26,7 @@ def optimizer_with(*gradients):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_step_is_judged_by_its_own_gradients(kind):
-    flag, values = FiniteFlag(nn.Identity()), [1.0, torch.nan, 2.0, -torch.inf, 3.0]
+    flag, values = FiniteFlag(), [1.0, torch.nan, 2.0, -torch.inf, 3.0]
     steps = (KINDS[kind](torch.tensor([[0.5, value], [1.0, 2.0]])) for value in values)
     verdicts = [flag.is_surely_finite(optimizer_with(torch.ones(2), step)) for step in steps]
     assert verdicts == [True, False, True, False, True]
@@ -35,6 +35,6 @@ def test_each_step_is_judged_by_its_own_gradients(kind):
 def test_gradients_keep_their_bits_and_versions():
     gradient = torch.tensor([-0.0, 1e-45, 3e38, 0.1])
     bits, version = gradient.view(torch.int32).clone(), gradient._version
-    assert FiniteFlag(nn.Identity()).is_surely_finite(optimizer_with(gradient))
+    assert FiniteFlag().is_surely_finite(optimizer_with(gradient))
     assert torch.equal(gradient.view(torch.int32), bits)
     assert gradient._version == version

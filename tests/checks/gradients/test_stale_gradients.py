@@ -177,6 +177,19 @@ def test_gradients_that_are_used_twice_are_named(kind):
     assert_named("stale-gradients", FAULTY[kind], severity="error")
 
 
+def test_a_backward_pass_through_frozen_layers_hides_nothing():
+    class Freezes(Manual):
+        def update(self, optimizer, batch, batch_idx):
+            loss = self.loss(batch)
+            self.net.requires_grad_(False)
+            loss.backward(retain_graph=True)
+            self.net.requires_grad_(True)
+            loss.backward()
+            optimizer.step()
+
+    assert_named("stale-gradients", Freezes, severity="error")
+
+
 def test_only_the_layer_that_is_not_zeroed_is_named():
     assert "net.0" not in assert_named("stale-gradients", ZeroesOneLayer, where="net.3").message
 

@@ -8,10 +8,12 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.overrides import _get_current_function_mode
+from torch.utils.data import DataLoader
 
 from lit_guide.callbacks import Guard
 from tests.checks.jobs import Job, assert_named, assert_sound, run_job
 from tests.checks.mode.pieces import Apply, ScoresByHand, around
+from tests.helpers import blobs
 
 RULE = "random-in-eval"
 
@@ -155,6 +157,19 @@ def test_a_denoising_autoencoder_stays_quiet(corrupt):
             return F.mse_loss(self(corrupt(batch[0].view(-1, 4))), batch[0])
 
     assert_sound(lambda: Denoises(nn.Linear(4, 4)), max_epochs=1)
+
+
+def test_dropout_that_only_the_last_batches_reach_is_named():
+    class SortedByLength(Job):
+        def validation_step(self, batch, batch_idx):
+            hidden = self.net[:2](batch[0])
+            hidden = F.dropout(hidden) if batch_idx > 4 else hidden
+            self.log("val_loss", F.cross_entropy(self.net[2:](hidden), batch[1]))
+
+        def val_dataloader(self):
+            return DataLoader(blobs(64, seed=1), batch_size=8)
+
+    assert_named(RULE, SortedByLength)
 
 
 def test_monte_carlo_dropout_is_a_hint():
