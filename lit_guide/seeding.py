@@ -20,8 +20,6 @@ __all__: list[str] = []
 # A flag each for torch, NumPy and `random`.
 ALL_GENERATORS = (True, True, True)
 _LARGEST_SEED = 2**32 - 1
-# Arbitrary, so that no dataset seeds with the same.
-_TRIPWIRE_SEEDS = (2_718_281_829, 3_141_592_654, 1_618_033_989)
 _drawn_here: set[int] = set()
 
 
@@ -97,16 +95,15 @@ def seed_each(seeds: Sequence[int], only: Sequence[bool]) -> None:
 class Tripwire:
     """Notices draws from some generators, far more quickly than comparing their states would.
 
-    It seeds them, and later sees whether each still gives its first number.
+    It seeds them, and later sees whether each still gives its first number. Code that draws and
+    then restores a generator goes unnoticed, so each use needs seeds of its own.
     """
 
-    def __init__(self, watched: Sequence[bool]) -> None:
+    def __init__(self, seeds: Sequence[int], watched: Sequence[bool]) -> None:
         self._watched = watched
-        self.set()
+        seed_each(seeds, watched)
         self._first_numbers = self._draw()
-
-    def set(self) -> None:
-        seed_each(_TRIPWIRE_SEEDS, self._watched)
+        seed_each(seeds, watched)
 
     def has_tripped(self) -> bool:
         return self._draw() != self._first_numbers
@@ -130,9 +127,12 @@ def generator_states(device: torch.device | None = None) -> tuple[Any, ...]:
 
 def set_generator_states(states: tuple[Any, ...], device: torch.device | None = None) -> None:
     torch.set_rng_state(states[0])
-    kind, words, *rest = states[1]
-    # NumPy reads a list five times as fast as its own array.
-    np.random.set_state((kind, words.tolist(), *rest))
+    if isinstance(states[1], dict):
+        np.random.set_state(states[1])
+    else:
+        kind, words, *rest = states[1]
+        # NumPy reads a list five times as fast as its own array.
+        np.random.set_state((kind, words.tolist(), *rest))
     random.setstate(states[2])
     if device is not None and len(states) > 3:
         torch.get_device_module(device).set_rng_state(states[3], device)
@@ -140,8 +140,15 @@ def set_generator_states(states: tuple[Any, ...], device: torch.device | None = 
 
 def generators_used(before: tuple[Any, ...], after: tuple[Any, ...]) -> tuple[bool, ...]:
     """Which of torch, NumPy and `random` were drawn from or seeded between two states."""
-    same_numpy = before[1][2:] == after[1][2:] and before[1][1].tobytes() == after[1][1].tobytes()
-    return not torch.equal(before[0], after[0]), not same_numpy, before[2] != after[2]
+    of_numpy = _comparable(before[1]) != _comparable(after[1])
+    return not torch.equal(before[0], after[0]), of_numpy, before[2] != after[2]
+
+
+def _comparable(numpy_state: Any) -> Any:
+    # Bit generators other than the default give a dict of a few numbers.
+    if isinstance(numpy_state, dict):
+        return repr(numpy_state)
+    return numpy_state[1].tobytes(), numpy_state[2:]
 
 
 @contextmanager

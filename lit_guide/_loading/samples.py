@@ -70,8 +70,7 @@ class KeyedSamples(Dataset):
         self._is_stacked = is_stacked
         self.is_plain_tensors = is_stacked and transform is None and _is_plain_tensors(source)
         self._reads_batches = _reads_batches(source)
-        self._used: tuple[bool, ...] = (False, False, False)
-        self._tripwire: Tripwire | None = None
+        self._used: tuple[bool, ...] | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -87,8 +86,7 @@ class KeyedSamples(Dataset):
         epoch, indices = self._locate(keys)
         if self.is_plain_tensors:
             return _rows(self.source, indices)
-        wire = self._tripwire
-        samples = None if wire is None else self._read_quickly(epoch, indices, wire)
+        samples = None if self._used is None else self._read_quickly(epoch, indices, self._used)
         if samples is None:
             samples = self._read_watching(epoch, indices)
         if not self._is_stacked:
@@ -104,19 +102,22 @@ class KeyedSamples(Dataset):
         return pairs[0][0], [self.indices[position] for position in positions]
 
     def _read_watching(self, epoch: int, indices: list[int]) -> list[Any]:
-        samples, used = [], self._used
+        samples, used = [], self._used or (False, False, False)
         for index in indices:
             reseed(self.seed, "sample", epoch, index)
             before = generator_states()
             samples.append(transformed(self.source[index], self.transform))
             used = tuple(map(max, used, generators_used(before, generator_states())))
-        self._used, self._tripwire = used, Tripwire([not is_used for is_used in used])
+        self._used = used
         return samples
 
-    def _read_quickly(self, epoch: int, indices: list[int], tripwire: Tripwire) -> list[Any] | None:
+    def _read_quickly(
+        self, epoch: int, indices: list[int], used: tuple[bool, ...]
+    ) -> list[Any] | None:
         """Returns None if reading drew from a generator that wasn't seeded."""
-        tripwire.set()
-        if any(used := self._used):
+        unused = [not is_used for is_used in used]
+        tripwire = Tripwire(derive(self.seed, "batch", epoch, indices[0]), unused)
+        if any(used):
             samples, prefix = [], f"{self.seed}/sample/{epoch}"
             # All at once, since hashing is slower between reads that empty the CPU's caches.
             for index, seeds in [(index, derive(prefix, index)) for index in indices]:

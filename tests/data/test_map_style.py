@@ -94,6 +94,34 @@ def test_order_and_augmentation_depend_on_neither_workers_nor_batch_size(options
     assert epochs_of(GuideDataModule(Draws(), seed=1, **{"batch_size": 4, **options})) == expected
 
 
+def test_draws_that_restore_the_generator_differ_between_batches():
+    class Forks(Draws):
+        def __getitem__(self, index):
+            with torch.random.fork_rng(devices=[]):
+                return (torch.rand(()).item(),)
+
+    epochs = epochs_of(GuideDataModule(Forks(), val_fraction=0, batch_size=1, seed=1))
+    assert len({row for epoch in epochs.values() for row in epoch}) == 2 * 20
+
+
+@pytest.mark.filterwarnings("ignore:get_state and legacy")
+def test_another_numpy_generator_is_seeded_and_put_back():
+    default = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64(0))
+    try:
+        sizes = (2, 5)
+        first, second = (
+            rows(
+                GuideDataModule(Draws(), val_fraction=0, seed=1, batch_size=size).train_dataloader()
+            )
+            for size in sizes
+        )
+        assert first == second
+        assert np.random.random() == np.random.default_rng(0).random()
+    finally:
+        np.random.set_bit_generator(default)
+
+
 def test_a_samples_augmentation_does_not_depend_on_the_split():
     whole = rows(GuideDataModule(Draws(), seed=1, val_fraction=0).train_dataloader())
     assert set(rows(GuideDataModule(Draws(), seed=1).train_dataloader())) < set(whole)
