@@ -64,9 +64,11 @@ class NonFinite(Check):
     Known false alarms and misses:
         An optimizer that tests for NaN itself is judged after its step. So is one with step hooks,
         if a loss scaler or the user's code steps it.
-        An overflow inside the optimizer is seen one step late. Weights that are updated by hand
-        aren't watched. The layer is found by running the batch again, so it isn't named under DDP,
-        for an earlier batch of an accumulation window, or if the step computes the model's inputs.
+        NaN that arises inside the step, from an overflow or such a hook, is seen one step late. If
+        every later step is skipped or repaired, it is seen at the next probe in which Lightning
+        runs a backward pass. Weights that are updated by hand aren't watched.
+        The layer is found by running the batch again, so it isn't named under DDP, for an earlier
+        batch of an accumulation window, or if the step computes the model's inputs.
     """
 
     rule = "non-finite"
@@ -79,6 +81,19 @@ class NonFinite(Check):
         self._replay = self.observer(Replay)
         self._flag = FiniteFlag()
         self._pending: tuple[_Origin, dict[Tensor, str]] | None = None
+
+    @override
+    def on_after_backward(self) -> None:
+        """Ruined weights make every loss NaN, so a scaler would skip all steps without a word."""
+        if not self.run.losses or is_finite(self.run.losses[-1][1]):
+            return
+        ruined = [
+            name
+            for parameter, name in named_parameters(self.run.module).items()
+            if parameter.grad is not None and _is_ruined(parameter) and not self.is_ignored(name)
+        ]
+        if ruined:
+            self._report(_in_the_weights(ruined[0]), ruined, "has reached")
 
     @override
     def on_before_update(self, optimizer: Optimizer) -> None:
@@ -112,9 +127,8 @@ class NonFinite(Check):
                 fix = "repair or drop such samples, and look for a division by zero in transforms."
                 return _Origin(name, f"in the input batch: {name} isn't finite", fix)
         for parameter, name in names.items():
-            if not torch.nn.parameter.is_lazy(parameter) and stored_values(parameter).isnan().any():
-                fix = "check how it is initialized or loaded, the learning rate and Adam's eps."
-                return _Origin(name, f"in the weights: {name} already holds NaN", fix)
+            if _is_ruined(parameter):
+                return _in_the_weights(name)
         bad_batches = [number for number, loss in self.run.losses if not is_finite(loss)]
         if bad_batches and bad_batches[0] != self.run.batches_started:
             back = self.run.batches_started - bad_batches[0]
@@ -152,6 +166,19 @@ class NonFinite(Check):
             modules=layers,
         )
         self.retire()
+
+
+def _in_the_weights(name: str) -> _Origin:
+    fix = "check how it is initialized or loaded, the learning rate, Adam's eps and any step hook."
+    return _Origin(name, f"in the weights: {name} already holds NaN or infinity", fix)
+
+
+def _is_ruined(parameter: Tensor) -> bool:
+    """Minus infinity doesn't count, as it masks a class or a transition on purpose."""
+    if torch.nn.parameter.is_lazy(parameter):
+        return False
+    values = stored_values(parameter)
+    return bool((values.isnan() | (values == math.inf)).any())
 
 
 def _is_mask(tensor: Tensor) -> bool:

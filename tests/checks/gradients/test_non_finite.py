@@ -8,7 +8,7 @@ from torch import nn
 from lit_guide.callbacks import Guard, GuardError
 from lit_guide.callbacks.checks.gradients.reading import parameters_of
 from tests.checks.gradients.optimizing import Manual, Wrapper, fp16, fused_adam, varied
-from tests.checks.jobs import Job, assert_named, assert_sound, run_job
+from tests.checks.jobs import Job, assert_named, assert_sound, findings_of, run_job
 from tests.helpers import mlp, weights
 
 BAD_STEP = 13
@@ -177,6 +177,60 @@ class StepsWithoutClosure(BadLoss):
 
 def test_an_optimizer_whose_hook_repairs_nothing_is_named_after_its_step():
     assert_named("non-finite", stepped_by(with_a_hook, StepsWithoutClosure), where="has reached")
+
+
+def ruins_a_weight(job, value):
+    """As an overflow inside the optimizer would."""
+
+    @torch.no_grad()
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if 8 * self.current_epoch + batch_idx == BAD_STEP:
+            self.net[0].weight[0] = value
+
+    return varied(job, on_train_batch_end=on_train_batch_end)
+
+
+class RepairsEveryStep(Job):
+    on_before_optimizer_step = Repairs.on_before_optimizer_step
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize(
+    "job",
+    [fp16(Job), fp16(varied(Job, configure_optimizers=fused_adam)), RepairsEveryStep],
+    ids=["scaler", "scaler and fused optimizer", "repair"],
+)
+def test_ruined_weights_are_named_though_every_later_step_is_skipped(job, value):
+    finding = assert_named("non-finite", ruins_a_weight(job, value), where="has reached")
+    assert finding.where == "net.0.weight"
+
+
+def test_a_step_hook_that_makes_nan_under_a_scaler_is_named():
+    def divide_by_zero(optimizer, *_):
+        parameters_of(optimizer)[0].grad.mul_(0).div_(0)
+
+    job = fp16(stepped_by(partial(with_a_hook, hook=divide_by_zero), Job))
+    assert_named("non-finite", job, where="net.0.weight already holds NaN")
+
+
+class HasOddWeights(Job):
+    """Each third batch is bad, beside a learned mask and a weight that is never used."""
+
+    def __init__(self):
+        super().__init__()
+        self.mask = nn.Parameter(torch.tensor([0, 0, 0, -math.inf]))
+        self.unused = nn.Parameter(torch.tensor(math.nan))
+
+    def forward(self, inputs):
+        return nn.functional.pad(self.net(inputs), (0, 1)) + self.mask
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx % 3 == 2:
+            batch[0][0, 0] = math.nan
+
+
+def test_a_skipped_step_does_not_accuse_masks_or_unused_weights():
+    assert "non-finite" not in {finding.rule for finding in findings_of(fp16(HasOddWeights))}
 
 
 def with_a_repairing_hook(parameters, lr):
