@@ -34,6 +34,7 @@ class _Suspect:
     weights: list[nn.Parameter]
     values: list[Tensor]
     step: int
+    is_cut_off: bool
 
 
 class FrozenNormUpdates(Check):
@@ -137,7 +138,9 @@ class FrozenNormUpdates(Check):
                 if not self._suspects:
                     self._batches_waited = 0
                     self.listen_on_every_step("on_train_batch_start")
-                self._suspects[layer] = _Suspect(weights, _samples(weights), self.run.step)
+                is_cut_off = all(w.requires_grad and id(w) in updated for w in weights)
+                samples = _samples(weights)
+                self._suspects[layer] = _Suspect(weights, samples, self.run.step, is_cut_off)
 
     @override
     def on_end(self) -> None:
@@ -163,14 +166,20 @@ class FrozenNormUpdates(Check):
             elif self._ever_trained.isdisjoint(map(id, suspect.weights)):
                 following[path] = layer
         if frozen:
-            step = suspects[next(iter(frozen.values()))].step
+            first = suspects[next(iter(frozen.values()))]
+            state = "the weights are frozen"
+            fix = "call eval() on the frozen part, and again after each call of train()."
+            # From outside, a detach() by mistake looks just like freezing.
+            if first.is_cut_off:
+                state = "no gradient reaches the weights"
+                fix = f"if they should learn, remove the detach() or no_grad(). If not, {fix}"
             self.report(
                 next(iter(frozen)),
-                f"The running statistics of {subject(frozen)} moved at step {step}, although the "
-                "weights are frozen.\nThe frozen features drift, and differ in evaluation.",
-                "call eval() on the frozen part, and again after each call of train().",
+                f"The running statistics of {subject(frozen)} moved at step {first.step}, although "
+                f"{state}.\nThe frozen features drift, and differ in evaluation.",
+                fix,
                 modules=frozen,
-                step=step,
+                step=first.step,
             )
             self.retire()
         elif following:

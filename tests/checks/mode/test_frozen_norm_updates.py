@@ -44,7 +44,21 @@ def test_a_backbone_frozen_by_no_grad():
                 features = self.backbone(inputs)
             return self.net(features)
 
-    assert_named(RULE, Detaches, where="backbone.1")
+    assert "no_grad()" in assert_named(RULE, Detaches, where="backbone.1").fix
+
+
+def test_a_detached_generator_is_not_called_frozen():
+    class Detaches(Gan):
+        def turn(self, index, learner, other, batch):
+            optimizer = self.optimizers()[index]
+            optimizer.zero_grad()
+            fake = self.net(batch[0]).detach()
+            self.manual_backward((self.critic(fake) - index).square().mean())
+            optimizer.step()
+
+    finding = assert_named(RULE, Detaches, where="no gradient reaches")
+    assert "detach()" in finding.fix
+    assert "detach()" not in assert_named(RULE, frozen).fix
 
 
 def test_a_backbone_left_out_of_the_optimizer():
