@@ -355,10 +355,14 @@ def signal_on_parents_death(number: int) -> None:
     torch.multiprocessing._prctl_pr_set_pdeathsig(number)  # type: ignore[attr-defined]
 
 
-def replace_default_refresh_rate(bar: Any, per_second: int) -> None:
-    """Slows a RichProgressBar that would redraw 100 times a second. Older ones count batches."""
-    if bar.refresh_rate == 100:
+def replace_default_refresh_rate(bar: Any, per_second: int) -> bool:
+    """Slows a RichProgressBar that would redraw 100 times a second, and returns whether it did.
+
+    Older ones count batches.
+    """
+    if is_default := bar.refresh_rate == 100:
         bar._refresh_rate = per_second
+    return is_default
 
 
 def keep_going(trainer: Any) -> None:

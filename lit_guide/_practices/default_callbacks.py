@@ -7,6 +7,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch import callbacks as stock
 
 from lit_guide._practices.conductor import Conductor
+from lit_guide._practices.overhead import trim_overhead
 from lit_guide.callbacks import Checkpoint, EpochReport, Guard, Summary
 from lit_guide.callbacks._support import internals
 
@@ -40,10 +41,7 @@ def install_callbacks(
         return any(isinstance(callback, kinds) for callback in (*callbacks, *own))
 
     supply_checkpoint(callbacks, own)
-
-    for bar in (c for c in callbacks if type(c) is stock.RichProgressBar):
-        # Its default redraws after every step, which takes about a millisecond from training.
-        internals.replace_default_refresh_rate(bar, per_second=5)
+    trim_overhead(trainer)
 
     if brought(stock.ProgressBar) and not brought(EpochReport):
         callbacks.append(EpochReport())

@@ -284,7 +284,7 @@ def test_pose_as_worker():
 @pytest.mark.parametrize(("given", "expected"), [(100, 5), (20, 20), (0, 0)])
 def test_replace_default_refresh_rate(given, expected):
     bar = pl.callbacks.RichProgressBar(refresh_rate=given)
-    internals.replace_default_refresh_rate(bar, per_second=5)
+    assert internals.replace_default_refresh_rate(bar, per_second=5) == (given != expected)
     assert bar.refresh_rate == expected
 
 

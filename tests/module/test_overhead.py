@@ -1,0 +1,90 @@
+"""What the bases spare a Trainer changes nothing that a user sees."""
+
+import io
+import pickle
+import re
+from types import SimpleNamespace
+
+import pytest
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import RichProgressBar
+from lightning.pytorch.profilers import SimpleProfiler
+from rich import reconfigure
+
+from lit_guide import ClassificationModule
+from lit_guide._practices import overhead
+from tests.helpers import mlp
+from tests.module.jobs import classifier, fit, loader
+
+needs_timed_bar = pytest.mark.skipif(
+    RichProgressBar().refresh_rate != 100, reason="this Lightning's bar redraws by batch count"
+)
+
+
+@pytest.fixture(autouse=True)
+def restored_console():
+    yield
+    reconfigure()
+
+
+class ShowsItsBatch(ClassificationModule):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.log("batch", float(batch_idx), prog_bar=True)
+
+
+class ReadsTheBar(Callback):
+    """Records the bar's count and score after each batch, and moves a clock on by 0.07 s."""
+
+    def __init__(self):
+        self.counts, self.scores, self.now = [], [], 0.0
+
+    def on_train_batch_end(self, trainer, *_):
+        bar = trainer.progress_bar_callback
+        self.counts.append(bar.train_progress_bar.completed)
+        self.scores.append(bar._metric_component._metrics.get("batch"))
+        self.now += 0.07
+
+
+def watched_fit(monkeypatch, is_terminal, **bar_options):
+    screen, reader = io.StringIO(), ReadsTheBar()
+    monkeypatch.setattr(overhead, "time", SimpleNamespace(monotonic=lambda: reader.now))
+    console = {"file": screen, "force_terminal": is_terminal, "width": 150}
+    callbacks = [RichProgressBar(console_kwargs=console, **bar_options), reader]
+    module = ShowsItsBatch(mlp(), 3)
+    fit(module, loader(64), callbacks=callbacks, enable_progress_bar=True, max_epochs=1)
+    return reader, screen.getvalue()
+
+
+@needs_timed_bar
+def test_a_terminals_bar_counts_every_batch_and_gets_scores_five_times_a_second(monkeypatch):
+    reader, _ = watched_fit(monkeypatch, is_terminal=True)
+    assert reader.counts == [1, 2, 3, 4, 5, 6, 7, 8]
+    assert reader.scores == [0, 0, 0, 3, 3, 3, 6, 6]
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_the_bar_ends_with_the_last_count_and_score(monkeypatch, is_terminal):
+    _, shown = watched_fit(monkeypatch, is_terminal)
+    assert re.findall(r"batch: (\d)", shown)[-1] == "7"
+    assert re.findall(r"(\d)/8", shown)[-1] == "8"
+
+
+@needs_timed_bar
+def test_a_bar_with_a_rate_of_its_own_is_left_alone(monkeypatch):
+    reader, _ = watched_fit(monkeypatch, is_terminal=True, refresh_rate=20)
+    assert reader.scores == list(range(8))
+
+
+@needs_timed_bar
+def test_a_paced_bar_can_go_to_a_spawned_process():
+    trainer = SimpleNamespace(profiler=None, callbacks=[RichProgressBar()])
+    overhead.trim_overhead(trainer)
+    (copy,) = pickle.loads(pickle.dumps(trainer.callbacks))
+    assert copy.on_train_batch_end._bar is copy
+
+
+def test_the_users_profiler_still_times_every_step():
+    profiler = SimpleProfiler()
+    trainer = fit(classifier(), profiler=profiler, max_epochs=1)
+    assert trainer.profiler is profiler
+    assert len(profiler.recorded_durations["run_training_batch"]) == 5
