@@ -1,6 +1,6 @@
 """Compares lit-guide's speed with plain loops and plain Lightning, and checks its targets.
 
-    python benchmarks/speed.py [WORKLOAD ...] [--parts speed accuracy flatness] [--compile]
+    python benchmarks/speed.py [WORKLOAD ...] [--parts speed accuracy flatness] [--rounds N] [--compile]
 
 It prints Markdown, and a profile for each missed target, and then exits with 1. docs/speed.md has
 the method. It needs Linux, and Debian's dataset-fashion-mnist.
@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import cProfile
 import logging
+import math
 import multiprocessing
 import os
 import pstats
@@ -31,7 +32,7 @@ import yaml
 from speed_contenders import Timer, bare_lightning, guides_loop, lit_guide_fit, plain_lightning
 from speed_memory import held_by_lit_guide
 from speed_workloads import WORKLOADS, Workload, dataset
-from turns import Turns, later_step_ms, steady_the_machine, take_turns
+from turns import Turns, later_step_ms, mean_and_error, steady_the_machine, take_rounds
 
 from lit_guide import tune
 from lit_guide.__main__ import main as lit_guide
@@ -53,6 +54,7 @@ class Target:
     limit: float
     profile: Callable[[], str]
     unit: str = "x"
+    error: float = math.nan
 
 
 def table(*rows: list[str]) -> None:
@@ -146,19 +148,27 @@ def tuned_args(workload: Workload, compiles: bool) -> tuple[list[str], str]:
     return [*job_args(workload), f"--config={out}"], " + ".join(found.adopted) or "nothing"
 
 
-def race(workload: Workload, jobs: list[Callable[[Turns], object]]) -> list[dict[int, float]]:
+def race(
+    workload: Workload, jobs: list[Callable[[Turns], object]], rounds: int
+) -> list[list[dict[int, float]]]:
     if not workload.is_loader_bound:
         steady_the_machine()
     try:
         clock = time.perf_counter if workload.is_loader_bound else time.process_time
-        return take_turns([partial(alone, job) for job in jobs], clock)
+        return take_rounds([partial(alone, job) for job in jobs], rounds, clock)
     finally:
         os.sched_setaffinity(0, ALL_CORES)
 
 
-def speed(tuned: dict[str, tuple[list[str], str]], compiles: bool) -> list[Target]:
-    rows = [["workload", "guide's loop", "control", "tuned by hand", "bare Lightning, tuned"]]
-    rows[0] += ["plain Lightning", "our defaults", "our tuned config", "tune adopted"]
+def ratio(times: list[float], others: list[float]) -> tuple[float, float]:
+    """The mean of the rounds' ratios, and its standard error."""
+    return mean_and_error([ms / other for ms, other in zip(times, others, strict=True)])
+
+
+def speed(tuned: dict[str, tuple[list[str], str]], compiles: bool, rounds: int) -> list[Target]:
+    rows = [["workload", "guide's loop", "control", "bare Lightning", "plain Lightning"]]
+    rows[0] += ["our defaults", "tuned by hand", "bare Lightning, tuned", "our tuned config"]
+    rows[0] += ["tune adopted"]
     targets = []
     for name, (args, adopted) in tuned.items():
         note(f"timing {name}")
@@ -167,25 +177,30 @@ def speed(tuned: dict[str, tuple[list[str], str]], compiles: bool) -> list[Targe
         jobs = [
             partial(guides_loop, workload),
             partial(guides_loop, workload),
+            partial(bare_lightning, workload),
+            partial(plain_lightning, workload),
+            partial(fit_in_turns, workload, plain_args),
             partial(guides_loop, workload, techniques=by_hand),
             partial(bare_lightning, workload, techniques=by_hand),
-            partial(plain_lightning, workload),
-            *(partial(fit_in_turns, workload, given) for given in (plain_args, args)),
+            partial(fit_in_turns, workload, args),
         ]
-        times = [later_step_ms(s, workload.steps_per_epoch) for s in race(workload, jobs)]
-        loop, control, hand, _, lightning, defaults, ours = times
-        rows.append([name, f"{loop:.2f} ms", *(f"{ms / loop:.2f}x" for ms in times[1:]), adopted])
+        step_ms = partial(later_step_ms, steps_per_epoch=workload.steps_per_epoch)
+        times = [list(map(step_ms, by_round)) for by_round in race(workload, jobs, rounds)]
+        loop, control, _, lightning, defaults, hand, _, ours = times
+        loop_ms, multiples = statistics.fmean(loop), (ratio(ms, loop)[0] for ms in times[1:])
+        rows.append([name, f"{loop_ms:.2f} ms", *(f"{each:.2f}x" for each in multiples), adopted])
 
-        noise = max(LEAST_NOISE, abs(control / loop - 1))
+        noise = max(LEAST_NOISE, abs(ratio(control, loop)[0] - 1))
         checks = [
-            (loop >= 20, "defaults / guide's loop", defaults / loop, 1.05),
-            (name == "mlp", "defaults / plain Lightning", defaults / lightning, 1),
-            (name in ("cnn", "transformer"), "tuned / tuned by hand", ours / hand, 1.05),
-            (True, "tuned / defaults", ours / defaults, 1 / 1.3 if name == "loader" else 1 + noise),
+            (loop_ms >= 20, "defaults / guide's loop", defaults, loop, 1.05),
+            (name == "mlp", "defaults / plain Lightning", defaults, lightning, 1),
+            (name in ("cnn", "transformer"), "tuned / tuned by hand", ours, hand, 1.05),
+            (True, "tuned / defaults", ours, defaults, 1 / 1.3 if name == "loader" else 1 + noise),
         ]
-        for applies, what, figure, limit in checks:
+        for applies, what, timed, reference, limit in checks:
             profile = profile_of(args if what.startswith("tuned") else plain_args)
-            targets += [Target(f"{name}: {what}", figure, limit, profile)] * applies
+            figure, error = ratio(timed, reference)
+            targets += [Target(f"{name}: {what}", figure, limit, profile, error=error)] * applies
     print("Time per step, and the others' as a multiple of it. Lower is better.\n")
     table(*rows)
     return targets
@@ -221,7 +236,8 @@ def flatness() -> list[Target]:
     jobs = [job_args(workload, name, **scales) for name, scales in sizes.items()]
     # The small job runs ten times over, so that all three take turns until the end.
     runs = zip(jobs, (10, 1, 1), strict=True)
-    seconds = race(workload, [partial(fit_in_turns, workload, a, repeats=n) for a, n in runs])
+    contenders = [partial(fit_in_turns, workload, args, repeats=count) for args, count in runs]
+    seconds = [only for (only,) in race(workload, contenders, rounds=1)]
     steps = (10 * workload.steps_per_epoch, 10 * workload.steps_per_epoch, workload.steps_per_epoch)
     times = list(map(later_step_ms, seconds, steps))
     note("measuring their memory")
@@ -243,8 +259,9 @@ def judge(targets: list[Target]) -> int:
     rows = [["target", "measured", "at most", "result"]]
     for target in targets:
         digits = {"x": 3, " KiB": 0}.get(target.unit, 2)
-        figures = (f"{figure:,.{digits}f}{target.unit}" for figure in (target.figure, target.limit))
-        rows.append([target.name, *figures, "**missed**" if target in missed else "met"])
+        figure, limit = (f"{x:,.{digits}f}{target.unit}" for x in (target.figure, target.limit))
+        figure += "" if math.isnan(target.error) else f" ± {target.error:.{digits}f}"
+        rows.append([target.name, figure, limit, "**missed**" if target in missed else "met"])
     table(*rows)
     for target in missed:
         profile = target.profile().rstrip().replace(f"{REPOSITORY}/", "")
@@ -256,6 +273,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=", ".join(WORKLOADS))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rounds", type=int, default=4, help="times to repeat each race; 4")
     parser.add_argument(
         "--compile",
         action="store_true",
@@ -264,6 +282,8 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown.pop()!r}. Use {', '.join(WORKLOADS)}")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
     names = options.workloads if {"speed", "accuracy"} & set(options.parts) else []
     try:
         for name in names:
@@ -275,7 +295,7 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         tuned = {name: tuned_args(WORKLOADS[name], options.compile) for name in names}
-        targets = speed(tuned, options.compile) if "speed" in options.parts else []
+        targets = speed(tuned, options.compile, options.rounds) if "speed" in options.parts else []
         targets += accuracy(tuned) if "accuracy" in options.parts else []
         targets += flatness() if "flatness" in options.parts else []
         return judge(targets)

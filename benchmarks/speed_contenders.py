@@ -139,11 +139,11 @@ def plain_lightning(workload: Workload, turns: Turns) -> None:
 
 
 class BareModule(pl.LightningModule):
-    """Has the techniques of the loop tuned by hand, and no metric, log or schedule."""
+    """Has the given techniques, and no metric, log or schedule."""
 
     def __init__(self, workload: Workload, techniques: Collection[str]) -> None:
         super().__init__()
-        self.layout = layout_for(techniques)
+        self.layout, self.is_fused = layout_for(techniques), "fused" in techniques
         self.network = workload.network().to(memory_format=self.layout)
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
@@ -154,15 +154,15 @@ class BareModule(pl.LightningModule):
         self.training_step(batch)
 
     def configure_optimizers(self) -> Any:
-        return torch.optim.AdamW(self.parameters(), fused=True)
+        return torch.optim.AdamW(self.parameters(), fused=self.is_fused or None)
 
     def configure_gradient_clipping(self, *_: Any, **__: Any) -> None:
         # Lightning's own refuses a fused optimizer in mixed precision.
         nn.utils.clip_grad_norm_(self.parameters(), 1.0)
 
 
-def bare_lightning(workload: Workload, turns: Turns, techniques: Collection[str]) -> None:
-    """The least that any tuned job on Lightning's Trainer can cost."""
+def bare_lightning(workload: Workload, turns: Turns, techniques: Collection[str] = ()) -> None:
+    """The least that any job with these techniques on Lightning's Trainer can cost."""
     pl.seed_everything(0)
     module = BareModule(workload, techniques)
     module.network = torch.compile(module.network) if "compile" in techniques else module.network
