@@ -1,6 +1,6 @@
 """Compares lit-guide's speed with plain loops and plain Lightning, and checks its targets.
 
-    python benchmarks/speed.py [WORKLOAD ...] [--parts speed accuracy flatness] [--rounds N] [--compile]
+    python benchmarks/speed.py [WORKLOAD ...] [--parts PART ...] [--rounds N] [--compile]
 
 It prints Markdown, and a profile for each missed target, and then exits with 1. docs/speed.md has
 the method. It needs Linux, and Debian's dataset-fashion-mnist.
