@@ -50,10 +50,18 @@ def helpers_of(trainer: Any) -> list[tuple[str, Any]]:
 
 
 def own_classes(objects: Iterable[Any]) -> list[type]:
-    """The objects' classes and bases, apart from those of torch, Lightning and Python."""
     kinds = dict.fromkeys(map(type, objects))
-    bases = dict.fromkeys(base for kind in kinds for base in kind.__mro__)
-    return [base for base in bases if not is_library(base.__module__)]
+    return list(dict.fromkeys(base for kind in kinds for base in own_bases(kind)))
+
+
+def own_bases(kind: type) -> list[type]:
+    """A class and its bases, apart from those of torch, Lightning and Python."""
+    return [base for base in kind.__mro__ if not is_library(base.__module__)]
+
+
+def is_users_namespace(names: dict[str, Any]) -> bool:
+    """Whether these globals belong to neither Python nor an installed package."""
+    return "-packages" not in str(names.get("__file__")) and not is_library(names.get("__name__"))
 
 
 class SharedNames:
@@ -90,8 +98,7 @@ def _namespaces(values: Iterable[Any]) -> dict[int, dict[str, Any]]:
     for value in values:
         if type(value) in (FunctionType, ModuleType):
             names = value.__globals__ if type(value) is FunctionType else vars(value)
-            is_installed = "-packages" in str(names.get("__file__"))
-            if not is_installed and not is_library(names.get("__name__")):
+            if is_users_namespace(names):
                 found[id(names)] = names
     return found
 

@@ -17,6 +17,14 @@ def is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
 
 
+def storage_of(tensor: Tensor) -> int:
+    """The same for a tensor and its views. Zero for one that has no memory of its own."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):
+        return 0
+
+
 def named_tensors(value: Any, name: str = "", depth: int = 0) -> dict[str, Tensor]:
     """Every tensor in a nest of sequences, mappings and dataclasses, by its path from `name`."""
     if isinstance(value, Tensor):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 Steps = tuple[str, ...]
 _Answer = TypeVar("_Answer")
 
-_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 TORCHS_OWN = frozenset(vars(nn.Module())) - {"_forward_hooks", "_forward_pre_hooks"}
 _LIBRARIES = frozenset({"torch", "torchmetrics", "lightning", "pytorch_lightning", "lit_guide"})
 # These lead to the whole program.
@@ -77,9 +77,9 @@ class Search:
 
     def _find_among(self, label: str, entries: list[Any], depth: int) -> list[tuple[Steps, Any]]:
         return [
-            ((label.format(key if type(key) in _SCALARS else ...), *steps), leaf)
+            ((label.format(key if type(key) in SCALARS else ...), *steps), leaf)
             for key, item in entries
-            if type(item) not in _SCALARS
+            if type(item) not in SCALARS
             for steps, leaf in self._find(item, depth - 1)
         ]
 
@@ -89,7 +89,7 @@ def entries_of(value: Any, most: int) -> list[tuple[str, Any]]:
     opener = _opener(type(value))
     label, entries = opener(value) if opener else ("", [])
     entries = entries if opener is _fields else entries[:most]
-    return [(label.format(key if type(key) in _SCALARS else ...), item) for key, item in entries]
+    return [(label.format(key if type(key) in SCALARS else ...), item) for key, item in entries]
 
 
 def can_be_opened(kind: type) -> bool:
@@ -112,7 +112,7 @@ def fields_of(value: Any) -> dict[str, Any]:
         fields = dict(object.__getattribute__(value, "__dict__"))
     except AttributeError:
         fields = {}
-    for slot in _slots(type(value)):
+    for slot in slots_of(type(value)):
         try:
             fields[slot.__name__] = slot.__get__(value)
         except AttributeError:
@@ -129,7 +129,7 @@ def _per_class(function: Callable[[type], _Answer]) -> Callable[[type], _Answer]
 
 
 @_per_class
-def _slots(kind: type) -> list[Any]:
+def slots_of(kind: type) -> list[Any]:
     members = (m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).values())
     return [member for member in members if type(member) is MemberDescriptorType]
 
@@ -145,7 +145,7 @@ def _opener(kind: type) -> Callable[[Any], tuple[str, list[Any]]] | None:
         return _captured
     is_closed = any(base.__name__ in _CLOSED_CLASSES for base in kind.__mro__)
     is_closed |= str(kind.__module__).startswith(_CLOSED_PACKAGES) or issubclass(kind, Tensor)
-    return _fields if not is_closed and (kind.__dictoffset__ or _slots(kind)) else None
+    return _fields if not is_closed and (kind.__dictoffset__ or slots_of(kind)) else None
 
 
 def _items(value: dict[Any, Any]) -> tuple[str, list[Any]]:

@@ -12,8 +12,9 @@ from typing_extensions import override
 
 from lit_guide.callbacks._guard.events import Observer
 from lit_guide.callbacks._guard.nests import named_tensors
+from lit_guide.callbacks._guard.reach import Reach
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._guard.side_pass import can_run_aside, side_pass
+from lit_guide.callbacks._guard.side_pass import side_pass
 from lit_guide.callbacks.checks.gradients.reading import is_finite
 
 _MOST_CALLS = 16
@@ -61,7 +62,7 @@ class Replay(Observer):
         self._depth -= 1
         is_metric = type(module).__module__.startswith("torchmetrics")
         is_wanted = not self._depth and not is_metric and len(self._calls) < _MOST_CALLS
-        if is_wanted and can_run_aside(module):
+        if is_wanted and not Reach([module], self.run.module).obstacle:
             with suppress(LookupError), torch.no_grad():
                 recipe = tree_map(self._find_source, (args, kwargs))
                 self._known |= _sources(output, f"call{len(self._calls)}")
@@ -90,7 +91,8 @@ class Replay(Observer):
 
         modules = [module for module, _ in self._calls]
         precision = self.run.trainer.precision_plugin.forward_context()
-        with suppress(Exception), side_pass(self.run.module, modules), precision:
+        reach = Reach([*modules, batch], self.run.module)
+        with suppress(Exception), side_pass(self.run.module, reach), precision:
             for part in {part for module in modules for part in module.modules()}:
                 part._forward_hooks[-1] = after
                 vars(part)["_forward_hooks_with_kwargs"] = {-1: True}

@@ -11,6 +11,7 @@ from lit_guide.callbacks._guard.call_site import calling_line
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.layers import has_running_statistics
 from lit_guide.callbacks._guard.nests import is_dense
+from lit_guide.callbacks._guard.reach import Reach
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.loss.calls import OutermostCalls
@@ -66,8 +67,8 @@ class BatchMixing(Check):
         It warns of other layers that look across the batch on purpose. In the step itself, between
         module calls, it sees only a softmax over the batch, or scaling by the batch's statistics in
         evaluation. It misses loaders that state no batch size, scripted modules, forward passes
-        that need their hooks or another rank, and effects below about 3% when the weights
-        themselves are bfloat16.
+        that need their hooks, another rank, an iterator, a file or a queue, and effects below about
+        3% when the weights themselves are bfloat16.
     """
 
     rule = "batch-mixing"
@@ -127,7 +128,12 @@ class BatchMixing(Check):
                 self._tried.add(call.module)
             elif experiments := readings(self.run.module, call, batch, loaders):
                 self._tried.add(call.module)
-                self._try(*experiments)
+                if obstacle := Reach(
+                    [call.module, call.args, call.kwargs], self.run.module
+                ).obstacle:
+                    self.run.not_checked[self.rule] = f"a forward pass uses {obstacle}"
+                else:
+                    self._try(*experiments)
         # Whatever was excused in a layer, the step would show the same mistake again.
         if not self._has_named_a_layer:
             self._judge_step(loaders)

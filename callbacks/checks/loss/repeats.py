@@ -8,14 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_guide.callbacks._guard.nests import map_tensors, named_tensors
-from lit_guide.callbacks._guard.side_pass import (
-    can_run_aside,
-    is_new_tensor,
-    is_random,
-    side_pass,
-    storage_of,
-)
+from lit_guide.callbacks._guard.nests import map_tensors, named_tensors, storage_of
+from lit_guide.callbacks._guard.reach import Reach
+from lit_guide.callbacks._guard.side_pass import is_new_tensor, is_random, side_pass
 from lit_guide.callbacks.checks.loss.calls import Call
 
 _PRODUCTS = ("mm", "bmm", "_cdist_forward", "_euclidean_dist")
@@ -52,8 +47,6 @@ def repeat(
     with_graph: bool = False,
 ) -> Pass | None:
     """Repeats a call on changed copies of its inputs. Returns None if that can't be done."""
-    if not can_run_aside(call.module):
-        return None
     result = Pass()
     weights = {storage_of(weight) for weight in call.module.parameters()}
     is_single = all(weight.dtype not in _HALF for weight in call.module.parameters())
@@ -77,7 +70,8 @@ def repeat(
 
     with suppress(Exception), torch.inference_mode(False):
         args, kwargs = map_tensors((call.args, call.kwargs), prepare)
-        with side_pass(root, [call.module], note_operator), torch.set_grad_enabled(with_graph):
+        reach = Reach([call.module, args, kwargs], root)
+        with side_pass(root, reach, note_operator), torch.set_grad_enabled(with_graph):
             for part in (root, *call.module.modules()):
                 vars(part).update(
                     training=False, _forward_hooks={-1: note_layer} if with_layers else {}

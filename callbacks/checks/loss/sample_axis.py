@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, default_collate
 
-from lit_guide.callbacks._guard.nests import is_dense, named_tensors
-from lit_guide.callbacks._guard.side_pass import storage_of
+from lit_guide.callbacks._guard.nests import is_dense, named_tensors, storage_of
 from lit_guide.callbacks.checks.data.structure import has_transfer_hook
 from lit_guide.callbacks.checks.loss.calls import Call
 from lit_guide.callbacks.checks.loss.sample_swap import Experiment

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from lit_guide.callbacks._guard.nests import is_dense
-from lit_guide.callbacks._guard.side_pass import storage_of
+from lit_guide.callbacks._guard.nests import is_dense, storage_of
 from lit_guide.callbacks.checks.loss.calls import Call
 from lit_guide.callbacks.checks.loss.repeats import Pass, repeat
 

@@ -4,8 +4,8 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.events import Observer
+from lit_guide.callbacks._guard.nests import storage_of
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._guard.side_pass import storage_of
 from lit_guide.callbacks._guard.tracing import Operation
 
 

@@ -1,0 +1,155 @@
+"""Finds what a forward pass can get at, by following the names in its code."""
+
+import sys
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
+from typing import Any
+
+from torch import nn
+from torch.jit import ScriptModule
+from torch.utils.data import DataLoader
+
+from lit_guide.callbacks._guard.attributes import is_users_namespace, own_bases, with_nested
+from lit_guide.callbacks._guard.searching import SCALARS, fields_of, has_fields, is_library
+from lit_guide.callbacks._support import internals
+
+CONTAINERS = (dict, list, set, deque, tuple)
+# Longer containers are data, such as a vocabulary, and going through them would cost too much.
+LONGEST_CONTAINER = 10_000
+_MOST_VALUES = 50_000
+# torch's and Python's own code isn't read. By these names it comes back to the user's.
+_USED_BY_LIBRARIES = ("forward", "activation", "data", "__wrapped__")
+_NOT_IN_A_PASS = frozenset({"__init__", "__new__", "__repr__", "__getstate__", "__setstate__"})
+_CONCURRENT = frozenset({"threading", "queue", "_queue", "multiprocessing", "concurrent", "socket"})
+_PARTS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__self__", "__func__"),
+    BuiltinMethodType: ("__self__",),
+    MethodWrapperType: ("__self__",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset"),
+    cached_property: ("func",),
+    partial: ("func", "args", "keywords"),
+    CellType: ("cell_contents",),
+}
+
+
+class Reach:
+    """Runs none of the user's code. An attribute counts once any code in reach has its name.
+
+    Attributes:
+        values: The objects, containers, functions and closure cells in reach, by id.
+        classes: Their classes and those named, apart from torch's and Python's, by id.
+        names: Every name that the code in reach mentions.
+        namespaces: The user's globals that such code runs in or imports, by id.
+        obstacle: Something in reach whose state can't be put back, as "an iterator", or "".
+    """
+
+    def __init__(self, start: Iterable[Any], root: Any) -> None:
+        self.values: dict[int, Any] = {}
+        self.classes: dict[int, type] = {}
+        self.names = set(_USED_BY_LIBRARIES)
+        self.namespaces: dict[int, dict[str, Any]] = {}
+        self.obstacle = ""
+        self._unnamed: dict[str, list[Any]] = defaultdict(list)
+        self._queue = deque(start)
+        trainer = root.trainer if internals.has_trainer(root) else None
+        self._offer({name: getattr(trainer, name, None) for name in ("datamodule", "callbacks")})
+        while self._queue and len(self.values) < _MOST_VALUES and not self.obstacle:
+            value = self._queue.popleft()
+            if type(value) not in SCALARS and id(value) not in self.values:
+                self.values[id(value)] = value
+                self._enter(value)
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [value for value in self.values.values() if issubclass(type(value), nn.Module)]
+
+    def _enter(self, value: Any) -> None:
+        kind: Any = type(value)
+        self.obstacle = _obstacle(kind)
+        if kind in _PARTS:
+            # A cell may still be empty.
+            with suppress(ValueError):
+                self._queue += [getattr(value, name) for name in _PARTS[kind]]
+        elif kind is weakref.ref:
+            self._queue.append(value())
+        elif kind is FunctionType:
+            self._enter_function(value)
+        elif kind is ModuleType:
+            self._enter_namespace(vars(value))
+        elif issubclass(kind, type):
+            self._enter_class(value)
+            self._queue += [vars(base).get("__init__") for base in own_bases(value)]
+        elif issubclass(kind, CONTAINERS) or has_fields(kind):
+            self._enter_class(kind)
+            self._offer(fields_of(value))
+            self._queue += value._modules.values() if issubclass(kind, nn.Module) else _items(value)
+
+    def _enter_function(self, function: FunctionType) -> None:
+        self._offer(vars(function))
+        if not is_library(function.__globals__.get("__name__")):
+            self._queue += (function.__closure__, function.__defaults__, function.__kwdefaults__)
+            self._enter_namespace(function.__globals__)
+            for name in _names_in(function.__code__) - self.names:
+                self.names.add(name)
+                # A function may import for itself.
+                self._queue += (*self._unnamed.pop(name, ()), sys.modules.get(name))
+
+    def _enter_namespace(self, names: dict[str, Any]) -> None:
+        if id(names) not in self.namespaces and is_users_namespace(names):
+            self.namespaces[id(names)] = names
+            self._offer({name: value for name, value in names.items() if name[:2] != "__"})
+
+    def _enter_class(self, kind: type) -> None:
+        for base in own_bases(kind):
+            if id(base) not in self.classes:
+                self.classes[id(base)] = base
+                self._offer(dict(vars(base)))
+
+    def _offer(self, named: dict[str, Any]) -> None:
+        for name, value in named.items():
+            is_operator = type(value) is FunctionType and name[:2] == name[-2:] == "__"
+            if name in self.names or (is_operator and name not in _NOT_IN_A_PASS):
+                self._queue.append(value)
+            elif type(value) not in SCALARS:
+                self._unnamed[name].append(value)
+
+
+def _items(value: Any) -> list[Any]:
+    base: Any = next((base for base in CONTAINERS if issubclass(type(value), base)), None)
+    if base is None or base.__len__(value) > LONGEST_CONTAINER:
+        return []
+    return list(dict.values(value) if base is dict else base.__iter__(value))
+
+
+@lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> frozenset[str]:
+    """Strings count too, since they may go to `getattr`."""
+    mentioned = (name for part in with_nested(code) for name in (*part.co_names, *part.co_consts))
+    return frozenset(name for name in mentioned if type(name) is str)
+
+
+@lru_cache(maxsize=1024)
+def _obstacle(kind: type) -> str:
+    if issubclass(kind, ScriptModule):
+        return "a scripted module"
+    if any(str(base.__module__).partition(".")[0] in _CONCURRENT for base in kind.__mro__):
+        return "a queue or a thread"
+    advance = next((vars(b)["__next__"] for b in kind.__mro__ if "__next__" in vars(b)), None)
+    # One that the user wrote keeps its place in attributes, like any other object.
+    is_own = type(advance) is FunctionType and not is_library(advance.__module__)
+    is_opaque = (advance is not None and not is_own) or issubclass(kind, DataLoader)
+    return "an iterator or a file" if is_opaque else ""

@@ -1,0 +1,147 @@
+"""Notes the Python state that a forward pass may change, and puts it back afterwards."""
+
+import random
+from contextlib import ExitStack, suppress
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lit_guide.callbacks._guard.nests import storage_of
+from lit_guide.callbacks._guard.reach import CONTAINERS, LONGEST_CONTAINER, Reach
+from lit_guide.callbacks._guard.searching import SCALARS, has_fields, slots_of
+
+_MODULE_FIELDS = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
+_UNSET: Any = object()
+
+
+def keep_random_state(undo: ExitStack, root: Any) -> None:
+    undo.callback(random.setstate, random.getstate())
+    undo.callback(np.random.set_state, np.random.get_state())
+    undo.callback(torch.set_rng_state, torch.get_rng_state())
+    devices = {root.device, *(weight.device for weight in root.parameters())}
+    for device in (device for device in devices if device.type not in ("cpu", "meta")):
+        backend = torch.get_device_module(device)
+        undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+
+
+def keep_module(undo: ExitStack, module: nn.Module) -> None:
+    """Takes every attribute, since code may get at one without spelling out its name."""
+    undo.callback(_refill, vars(module), dict(vars(module)))
+    for name, value in vars(module).items():
+        if name not in _MODULE_FIELDS and name not in ("_trainer", "_fabric"):
+            _keep(undo, value, depth=3)
+
+
+def keep_reached(undo: ExitStack, reach: Reach) -> None:
+    for names in reach.namespaces.values():
+        undo.callback(_restore_globals, names, {n: names.get(n, _UNSET) for n in reach.names})
+    for kind in reach.classes.values():
+        undo.callback(_restore_class, kind, dict(vars(kind)))
+    for value in reach.values.values():
+        kind = type(value)
+        if kind is CellType:
+            with suppress(ValueError):
+                undo.callback(setattr, value, "cell_contents", value.cell_contents)
+        elif not issubclass(kind, nn.Module):
+            _keep(undo, value, depth=1)
+            if kind is FunctionType or has_fields(kind) or issubclass(kind, CONTAINERS):
+                _keep_fields(undo, value)
+
+
+def _keep(undo: ExitStack, value: Any, depth: int) -> None:
+    """Notes what a value holds now, down to the helpers and lists inside it."""
+    kind = type(value)
+    if kind in SCALARS or issubclass(kind, nn.Module) or not depth:
+        return
+    if issubclass(kind, Tensor):
+        if not nn.parameter.is_lazy(value) and value.is_leaf:
+            undo.callback(_rebind, value, value.data, value.grad)
+    elif issubclass(kind, random.Random):
+        undo.callback(value.setstate, value.getstate())
+    elif issubclass(kind, np.random.RandomState | torch.Generator):
+        undo.callback(value.set_state, value.get_state())
+    elif issubclass(kind, np.random.Generator):
+        undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+    elif issubclass(kind, np.ndarray):
+        if value.size <= LONGEST_CONTAINER and value.flags.writeable:
+            undo.callback(np.copyto, value, value.copy())
+    elif issubclass(kind, list) and len(value) > LONGEST_CONTAINER:
+        undo.callback(value.__delitem__, slice(len(value), None))
+    elif issubclass(kind, CONTAINERS):
+        if len(value) <= LONGEST_CONTAINER:
+            if not isinstance(value, tuple):
+                undo.callback(_refill, value, dict(value) if isinstance(value, dict) else [*value])
+            for item in value.values() if isinstance(value, dict) else value:
+                _keep(undo, item, depth - 1)
+    elif depth > 1 and not callable(value) and isinstance(getattr(value, "__dict__", None), dict):
+        _keep(undo, vars(value), depth - 1)
+
+
+def _keep_fields(undo: ExitStack, value: Any) -> None:
+    if type(value).__dictoffset__:
+        _keep(undo, object.__getattribute__(value, "__dict__"), depth=1)
+    for slot in slots_of(type(value)):
+        undo.callback(_restore_slot, value, slot, _in_slot(value, slot))
+
+
+def _in_slot(owner: Any, slot: Any) -> Any:
+    try:
+        return slot.__get__(owner)
+    except AttributeError:
+        return _UNSET
+
+
+def _restore_slot(owner: Any, slot: Any, content: Any) -> None:
+    if _in_slot(owner, slot) is content:
+        return
+    if content is _UNSET:
+        slot.__delete__(owner)
+    else:
+        slot.__set__(owner, content)
+
+
+def _restore_class(kind: Any, content: dict[str, Any]) -> None:
+    for name in vars(kind).keys() - content.keys():
+        type.__delattr__(kind, name)
+    for name, value in content.items():
+        if vars(kind).get(name, _UNSET) is not value:
+            type.__setattr__(kind, name, value)
+
+
+def _restore_globals(names: dict[str, Any], content: dict[str, Any]) -> None:
+    for name, value in content.items():
+        now = names.get(name, _UNSET)
+        # Python binds a submodule to its package only when it is first imported.
+        if now is value or type(now) is ModuleType:
+            continue
+        if value is _UNSET:
+            del names[name]
+        else:
+            names[name] = value
+
+
+def _rebind(tensor: Tensor, data: Tensor, grad: Tensor | None) -> None:
+    if storage_of(tensor) != storage_of(data):
+        tensor.data = data
+    if tensor.grad is not grad:
+        tensor.grad = grad
+
+
+def _refill(container: Any, content: Any) -> None:
+    def items(holder: Any) -> list[int]:
+        return [*map(id, holder), *map(id, holder.values() if isinstance(holder, dict) else ())]
+
+    # An unchanged container stays untouched, since it may be read-only or watched by the compiler.
+    if items(container) == items(content):
+        return
+    if isinstance(container, dict):
+        for key in container.keys() - content.keys():
+            del container[key]
+        for key, value in content.items():
+            container[key] = value
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(content)
