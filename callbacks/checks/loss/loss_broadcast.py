@@ -10,10 +10,10 @@ from typing_extensions import override
 
 from lit_guide.callbacks._guard.call_site import calling_line
 from lit_guide.callbacks._guard.check import Check
-from lit_guide.callbacks._guard.nests import is_dense, named_tensors
+from lit_guide.callbacks._guard.nests import is_dense, storage_of
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._guard.side_pass import storage_of
 from lit_guide.callbacks._guard.tracing import Operation
+from lit_guide.callbacks.checks.loss.batch_fields import COPIES, BatchFields
 from lit_guide.callbacks.checks.loss.graph import loss_formula, names
 
 _LOSSES = names(
@@ -34,6 +34,7 @@ _SINGLES_OUT_PAIRS = names(
     "eye diag diagonal triu tril fill_diagonal_ eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ "
     "__gt__ __ge__"
 )
+_PICKS_PAIRS = names("min max amin amax argmin argmax logsumexp softmax log_softmax")
 
 
 @dataclass
@@ -84,18 +85,20 @@ class LossBroadcast(Check):
 
     rule = "loss-broadcast"
     commands = ("fit", "validate", "test")
-    operations = _LOSSES | _KEEPS_PAIRS | _SINGLES_OUT_PAIRS | {"broadcast_tensors", "backward"}
+    operations = _LOSSES.union(
+        _KEEPS_PAIRS, _SINGLES_OUT_PAIRS, _PICKS_PAIRS, COPIES, ["broadcast_tensors", "backward"]
+    )
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._batch: Any = None
+        self._fields: BatchFields | None = None
         self._broadcasts: list[_Broadcast] = []
         self._followed: dict[int, tuple[weakref.ref[Tensor], _Broadcast]] = {}
         self._meant: set[tuple[int, ...]] = set()
 
     @override
     def on_traced_eval_start(self, batch: Any) -> None:
-        self._batch = batch
+        self._fields = BatchFields(batch)
 
     @override
     def on_operation(self, operation: Operation) -> None:
@@ -107,7 +110,16 @@ class LossBroadcast(Check):
             first, second = operation.args if len(operation.args) == 2 else operation.args[0]
             if result[0].numel() > max(first.numel(), second.numel()):
                 self._judge_table(first, second, result[0], is_arithmetic=True)
+        elif name in _PICKS_PAIRS and self._fields is not None:
+            # No graph tells here whether a mean beside such a pick is the loss or a statistic.
+            broadcast = self._behind(operation.argument(0, "input"))
+            if broadcast is not None and isinstance(operation.argument(1, "dim"), int):
+                self._meant.add(broadcast.table[:2])
         if not is_dense(result):
+            return
+        if self._fields is not None:
+            self._fields.follow(operation)
+        if name in COPIES:
             return
         first, second = operation.argument(0, "input"), operation.argument(1, "target")
         if is_dense(first) and is_dense(second) and first.shape != second.shape:
@@ -139,7 +151,7 @@ class LossBroadcast(Check):
 
     @override
     def close(self) -> None:
-        self._batch, self._broadcasts, self._followed, self._meant = None, [], {}, set()
+        self._fields, self._broadcasts, self._followed, self._meant = None, [], {}, set()
 
     def _report_those_in(self, loss: set[Any]) -> None:
         for broadcast in self._broadcasts:
@@ -180,11 +192,9 @@ class LossBroadcast(Check):
             self._start(first, second, table, result)
 
     def _is_target(self, tensor: Tensor, other: Tensor) -> bool:
-        if self._batch is not None and not other.requires_grad:
-            fields = {storage_of(part) for part in named_tensors(self._batch).values()}
+        if self._fields is not None and not other.requires_grad:
             # Without a graph, a mean of distances between vectors may be a mere statistic.
-            is_scalar = len(_squeezed(tensor)) == 1
-            return is_scalar and storage_of(tensor) in fields and storage_of(other) not in fields
+            return len(_squeezed(tensor)) == 1 and self._fields.is_target_for(tensor, other)
         if tensor.requires_grad or other.grad_fn is None:
             return False
         # A grid of quantiles or bins may be as long as the batch by chance.
@@ -202,9 +212,12 @@ class LossBroadcast(Check):
         if operation.name == "max" and not is_dense(operation.argument(1, "other")):
             return
         for value in operation.args:
-            reference, broadcast = self._followed.get(id(value), (None, None))
-            if reference is not None and broadcast is not None and reference() is value:
+            if (broadcast := self._behind(value)) is not None:
                 self._follow(operation.result, broadcast)
+
+    def _behind(self, value: Any) -> _Broadcast | None:
+        reference, broadcast = self._followed.get(id(value), (None, None))
+        return broadcast if reference is not None and reference() is value else None
 
     def _follow(self, result: Tensor, broadcast: _Broadcast) -> None:
         if result.numel() == 1:

@@ -73,10 +73,24 @@ def test_a_broadcast_that_begins_late_is_named():
     assert assert_named(RULE, regression(FORMULAS["squares"], Late)).step >= 16
 
 
-def test_a_broadcast_in_validation_alone_is_named():
+def validated_by(difference):
     class Validated(Scored):
         def validation_step(self, batch, batch_idx):
-            self.log("val_loss", (self(batch[0]) - batch[1]).abs().mean())
+            self.log("val_loss", difference(self(batch[0]), batch[1]).abs().mean())
 
-    job = regression(lambda p, y: F.mse_loss(p[:, 0], y), Validated)
-    assert_named(RULE, job, where="validation_step", max_epochs=1)
+    return regression(lambda p, y: F.mse_loss(p[:, 0], y), Validated)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [lambda y: y, lambda y: y.float(), lambda y: (2.0 * y + 1).expm1(), lambda y: y.clone()],
+    ids=["as delivered", "cast", "rescaled", "copied"],
+)
+def test_a_broadcast_in_validation_alone_is_named(prepare):
+    faulty = validated_by(lambda p, y: p - prepare(y))
+    assert_named(RULE, faulty, where="(8, 8)", max_epochs=1)
+    assert_sound(validated_by(lambda p, y: p[:, 0] - prepare(y)), max_epochs=1)
+
+
+def test_distances_between_the_targets_in_validation_are_quiet():
+    assert_sound(validated_by(lambda _, y: y.float()[:, None] - y.float()), max_epochs=1)
