@@ -14,7 +14,12 @@ from lit_guide.callbacks.checks.gradients.ledger import (
     has_fingerprint,
 )
 from lit_guide.callbacks.checks.gradients.ledger_check import LedgerCheck, layers_of
-from lit_guide.callbacks.checks.gradients.reading import is_nonzero, layer_of, optimizer_name
+from lit_guide.callbacks.checks.gradients.reading import (
+    is_nonzero,
+    layer_of,
+    optimizer_name,
+    stored_values,
+)
 
 _FEWEST_STEPS = 8
 # A loss scaler may skip every step until it has halved its scale often enough.
@@ -175,6 +180,9 @@ class WeightsNotUpdating(LedgerCheck):
         )
 
     def _report(self, stuck: list[Entry], cause: _Cause, span: str, is_hint: bool = False) -> None:
+        # NaN stays NaN at any learning rate, and is for non-finite to name.
+        if not (stuck := [entry for entry in stuck if not _holds_nan(entry.parameter)]):
+            return
         layers = layers_of(stuck)
         self.report(
             layers[0],
@@ -189,3 +197,7 @@ class WeightsNotUpdating(LedgerCheck):
 def _rate(group: dict[str, Any]) -> float:
     """Optimizers that choose their own step size, like Adafactor, may hold None."""
     return float(group.get("lr") or 0)
+
+
+def _holds_nan(parameter: Tensor) -> bool:
+    return bool(stored_values(parameter).isnan().any())

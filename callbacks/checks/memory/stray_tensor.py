@@ -1,6 +1,7 @@
 """The rule stray-tensor."""
 
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -140,7 +141,7 @@ class StrayTensor(Check):
 
     def _find(self) -> dict[str, _Stray]:
         parts = [(p, m) for p, m in named_parts(self.run.module) if not isinstance(m, Metric)]
-        search = Search(is_tensor, closed=(nn.Module, Dataset, DataLoader))
+        search = Search(is_tensor, closed=(nn.Module, Dataset, DataLoader, Iterator))
         found = [
             (attribute, attribute.path + "".join(way), way, tensor)
             for attribute in (*attributes_of(parts), *_class_constants(parts))

@@ -68,3 +68,12 @@ def test_weights_that_move_in_their_own_time_are_quiet(kind):
 
 def test_a_run_that_ends_within_its_warm_up_is_quiet():
     assert_sound(SOUND["warm-up from zero"], max_epochs=1)
+
+
+def test_weights_that_hold_nan_are_left_to_non_finite():
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+    # Adam's eps is zero in float16, so its first step divides by zero.
+    found = findings_of(varied(Job, configure_optimizers=configure_optimizers), precision="16-true")
+    assert [finding.rule for finding in found if finding.severity != "hint"] == ["non-finite"]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from tests.checks.jobs import Job, assert_named, assert_sound
 from tests.helpers import mlp, quiet_trainer
@@ -140,3 +141,15 @@ def test_state_that_an_earlier_fit_left_is_quiet():
 
 def test_weights_that_a_hook_recomputes_are_quiet():
     assert_sound(lambda: Job(nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 4)), mlp())))
+
+
+def test_the_data_behind_an_iterator_is_quiet():
+    class Noisy(Job):
+        def __init__(self):
+            super().__init__()
+            self.noise = iter(DataLoader(torch.randn(100, 4)))
+
+        def forward(self, inputs):
+            return self.net(inputs + next(self.noise))
+
+    assert_sound(Noisy, max_epochs=1)
