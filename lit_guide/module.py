@@ -151,8 +151,6 @@ class GuideModule(LightningModule):
     ) -> None:
         if self._guide.clipping.applies(self):
             self._guide.clipping.clip(self, optimizer, gradient_clip_val, gradient_clip_algorithm)
-            # Here, because every hook that may change the optimizer's settings has run.
-            self._guide.foreach.switch_on(optimizer)
         else:
             super().clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
 

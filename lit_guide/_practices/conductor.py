@@ -154,7 +154,6 @@ class Conductor(Callback):
     ) -> None:
         self._batch = None
         if self._module is not None:
-            self._module._guide.foreach.switch_off()
             self._end_batch(trainer, self._module)
             self._fit.end_batch(trainer)
             if internals.is_logging_step(trainer):
@@ -289,6 +288,5 @@ class Conductor(Callback):
     def _finish(self) -> None:
         if self._module is not None:
             self._module._guide.is_filler = False
-            self._module._guide.foreach.switch_off()
         self._module = self._batch = self._before_filler = None
         self._cleanup.close()

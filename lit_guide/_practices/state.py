@@ -7,7 +7,6 @@ from lit_guide._practices import batches, rebuilding
 from lit_guide._practices.accumulation import Accumulation
 from lit_guide._practices.clipping import Clipping
 from lit_guide._practices.execution import Execution
-from lit_guide._practices.foreach import Foreach
 from lit_guide._practices.options import Options
 from lit_guide._practices.run_seed import RunSeed
 from lit_guide._practices.scheduling import Schedule
@@ -30,7 +29,6 @@ class ModuleState:
         self.scores = Scores()
         self.accumulation = Accumulation()
         self.clipping = Clipping()
-        self.foreach = Foreach()
         self.schedule = Schedule(options)
         # What precision="auto" means on every device, where it doesn't depend on the device.
         self.automatic_precision: str | None = None
