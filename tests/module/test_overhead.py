@@ -80,7 +80,7 @@ def test_a_paced_bar_can_go_to_a_spawned_process():
     trainer = SimpleNamespace(profiler=None, callbacks=[RichProgressBar()])
     overhead.trim_overhead(trainer)
     (copy,) = pickle.loads(pickle.dumps(trainer.callbacks))
-    assert copy.on_train_batch_end._bar is copy
+    assert copy.on_train_batch_end.__self__._bar is copy
 
 
 def test_the_users_profiler_still_times_every_step():
@@ -88,3 +88,23 @@ def test_the_users_profiler_still_times_every_step():
     trainer = fit(classifier(), profiler=profiler, max_epochs=1)
     assert trainer.profiler is profiler
     assert len(profiler.recorded_durations["run_training_batch"]) == 5
+
+
+def test_the_default_profilers_actions_give_their_name_and_decorate():
+    profiler = fit(classifier(), max_epochs=1).profiler
+    with profiler.profile("mine") as name:
+        assert name == "mine"
+    assert profiler.profile(action_name="mine")(abs)(-2) == 2
+
+
+def test_a_crash_leaves_the_latest_score_on_the_bar():
+    class Crashes(ShowsItsBatch):
+        def on_before_backward(self, loss):
+            if self.global_step == 5:
+                raise ZeroDivisionError
+
+    screen = io.StringIO()
+    bar = RichProgressBar(console_kwargs={"file": screen, "width": 150})
+    with pytest.raises(ZeroDivisionError):
+        fit(Crashes(mlp(), 3), loader(64), callbacks=[bar], enable_progress_bar=True)
+    assert re.findall(r"batch: (\d)", screen.getvalue())[-1] in "45"
