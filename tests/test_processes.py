@@ -76,3 +76,41 @@ def test_two_ranks_share_a_drawn_seed_and_train_like_one_plain_loop(strategy):
     assert first["val_loss"] == second["val_loss"] == pytest.approx(loss.item(), abs=1e-5)
     assert done.stdout.count("drawn") == 1
     assert [path.name for path in Path("lightning_logs").iterdir()] == ["version_0"]
+
+
+WITH_A_BAR = """
+import faulthandler, sys
+from lightning.pytorch import Callback, callbacks
+from lit_guide import ClassificationModule, GuideDataModule
+from lit_guide.callbacks import Checkpoint, Guard, MemoryReport
+from tests.checks.jobs import Job
+from tests.helpers import blobs, mlp, quiet_trainer
+
+class Deadline(Callback):
+    def setup(self, trainer, module, stage):
+        faulthandler.dump_traceback_later(60, exit=True)
+
+    def on_train_end(self, trainer, module):
+        open(f"ended{trainer.global_rank}.txt", "a").write(f"{trainer.current_epoch} ")
+
+class Synced(Job):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("train_loss", loss, on_epoch=True, sync_dist=True)
+        return loss
+
+def trainer(*after_the_bar, **options):
+    own = [Deadline(), getattr(callbacks, sys.argv[1])(), *after_the_bar]
+    options |= {"enable_progress_bar": True, "enable_checkpointing": True, "max_epochs": 2}
+    return quiet_trainer(devices=2, strategy="ddp_fork", callbacks=own, **options)
+
+trainer().fit(ClassificationModule(mlp(), 3), GuideDataModule(blobs(50), batch_size=5))
+trainer(Guard(), MemoryReport(), Checkpoint(), limit_val_batches=0).fit(Synced())
+"""
+
+
+@pytest.mark.parametrize("bar", ["RichProgressBar", "TQDMProgressBar"])
+def test_a_bar_that_syncs_an_epochs_scores_on_rank_0_alone_hangs_nothing(bar):
+    done = run_python("-c", WITH_A_BAR, bar)
+    assert done.returncode == 0, done.stderr
+    assert [Path(f"ended{rank}.txt").read_text() for rank in (0, 1)] == ["2 2 "] * 2

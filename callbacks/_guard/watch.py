@@ -26,7 +26,7 @@ class Watch:
         self._tracer = Tracer(run)
         self._updates = UpdateHooks(run, self._stop_before_update)
         run.is_distributed = ranks.has_other_ranks(run)
-        self._has_started = self._traces_evaluation = False
+        self._has_started = self._traces_evaluation = self._owes_epoch_meeting = False
         self._max_steps = -1
 
     def start(self) -> None:
@@ -41,6 +41,7 @@ class Watch:
             self._announce_if_alone()
 
     def start_epoch(self) -> None:
+        self._meet_for_the_last_epoch()
         trainer = self.run.trainer
         self._schedule.start_epoch(is_last=trainer.current_epoch + 1 == trainer.max_epochs)
         self.run.forget_paths()
@@ -91,7 +92,9 @@ class Watch:
         # The module's on_train_batch_start may have cut the epoch short.
         self._tracer.stop()
         self.send("on_train_epoch_end")
-        self._meet("epoch")
+        # Rank 0's progress bar may be waiting here for the others to sync the epoch's scores,
+        # which they do only after this hook. Meeting now would hang.
+        self._owes_epoch_meeting = True
 
     def start_evaluation(self, activity: str) -> None:
         self.start()
@@ -121,6 +124,7 @@ class Watch:
             self.run.activity = "training"
 
     def finish(self) -> None:
+        self._meet_for_the_last_epoch()
         self.send("on_end")
         self._meet("end")
 
@@ -146,6 +150,11 @@ class Watch:
         if self.run.is_distributed:
             ranks.meet(self.run, occasion)
             self.announce()
+
+    def _meet_for_the_last_epoch(self) -> None:
+        if self._owes_epoch_meeting:
+            self._owes_epoch_meeting = False
+            self._meet("epoch")
 
     def _stop_before_update(self, optimizer: Optimizer) -> None:
         run = self.run
