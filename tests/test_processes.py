@@ -99,12 +99,16 @@ class Synced(Job):
         self.log("train_loss", loss, on_epoch=True, sync_dist=True)
         return loss
 
+class Gathering(ClassificationModule):
+    def on_train_epoch_end(self):
+        assert self.all_gather(self.global_rank).tolist() == [0, 1]
+
 def trainer(*after_the_bar, **options):
     own = [Deadline(), getattr(callbacks, sys.argv[1])(), *after_the_bar]
     options |= {"enable_progress_bar": True, "enable_checkpointing": True, "max_epochs": 2}
     return quiet_trainer(devices=2, strategy="ddp_fork", callbacks=own, **options)
 
-trainer().fit(ClassificationModule(mlp(), 3), GuideDataModule(blobs(50), batch_size=5))
+trainer().fit(Gathering(mlp(), 3), GuideDataModule(blobs(50), batch_size=5))
 trainer(Guard(), MemoryReport(), Checkpoint(), limit_val_batches=0).fit(Synced())
 """
 

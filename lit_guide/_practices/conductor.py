@@ -199,6 +199,7 @@ class Conductor(Callback):
             self._module._guide.scores.log(self._module, "train")
             if not position.is_cut_short(trainer):
                 self._module._guide.schedule.step_plateau(trainer, self._module, "epoch")
+            distribution.sync_logged_scores(trainer)
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:

@@ -37,6 +37,15 @@ def is_filler(trainer: Trainer, batch_idx: int, dataloader_idx: int = 0) -> bool
     return is_alone and filler_of(loaders[dataloader_idx]) == batch_idx
 
 
+def sync_logged_scores(trainer: Trainer) -> None:
+    """Has all ranks compute the epoch's scores together, before the progress bar asks for them.
+
+    The bar asks on rank 0 alone, and would hang if the others' next hook made a collective call.
+    """
+    if trainer.world_size > 1:
+        _ = trainer.callback_metrics
+
+
 def drop_filler_predictions(trainer: Trainer) -> None:
     loaders, _, _ = internals.combined_loader(trainer)
     indices = trainer.predict_loop.epoch_batch_indices
