@@ -2,36 +2,52 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_guide.callbacks._guard.nests import is_dense, named_tensors, storage_of
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.loss.graph import names
 
 COPIES = names("type type_as long int half bfloat16 cpu clone contiguous exp expm1")
+GRIDS = names("arange linspace logspace tensor")
 
 
 class BatchFields:
     """Goes by memory, which views share."""
 
-    def __init__(self, batch: Any) -> None:
+    def __init__(self, batch: Any, model: nn.Module) -> None:
+        self._model = model
         self._delivered = {storage_of(part): part for part in named_tensors(batch).values()}
         # Held, so that no later tensor gets the same address.
         self._derived: dict[int, Tensor] = {}
+        self._grids: dict[int, Tensor] = {}
 
     def follow(self, operation: Operation) -> None:
         """Notes a result that is made of the batch and constants alone."""
         arguments = operation.args[:1] if operation.reads_only_first else operation.args
         sources = [value for value in arguments if is_dense(value) and value.numel() > 1]
         # More axes than that are an input's, and would be costly to hold.
-        if operation.result.ndim <= 2 and sources and all(map(self._includes, sources)):
-            self._derived[storage_of(operation.result)] = operation.result
+        if (result := operation.result).ndim > 2:
+            return
+        if sources and all(map(self._includes, sources)):
+            self._derived[storage_of(result)] = result
+        elif operation.name in GRIDS or (
+            sources and all(storage_of(source) in self._grids for source in sources)
+        ):
+            self._grids[storage_of(result)] = result
 
     def is_target_for(self, tensor: Tensor, other: Tensor) -> bool:
         """Whether only the first is the batch's. A rescaled field may also be a prediction."""
         if storage_of(tensor) in self._delivered:
-            return storage_of(other) not in self._delivered
-        return self._includes(tensor) and not self._includes(other)
+            is_alone = storage_of(other) not in self._delivered
+        else:
+            is_alone = self._includes(tensor) and not self._includes(other)
+        return is_alone and not self._is_grid(other)
+
+    def _is_grid(self, tensor: Tensor) -> bool:
+        """Thresholds or bins may be as many as the samples by chance, and are no prediction."""
+        buffers = filter(is_dense, self._model.buffers())
+        return storage_of(tensor) in {*self._grids, *map(storage_of, buffers)}
 
     def _includes(self, tensor: Tensor) -> bool:
         return storage_of(tensor) in self._delivered or storage_of(tensor) in self._derived

@@ -13,7 +13,7 @@ from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.nests import is_dense, storage_of
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
-from lit_guide.callbacks.checks.loss.batch_fields import COPIES, BatchFields
+from lit_guide.callbacks.checks.loss.batch_fields import COPIES, GRIDS, BatchFields
 from lit_guide.callbacks.checks.loss.graph import loss_formula, names
 
 _LOSSES = names(
@@ -34,7 +34,8 @@ _SINGLES_OUT_PAIRS = names(
     "eye diag diagonal triu tril fill_diagonal_ eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ "
     "__gt__ __ge__"
 )
-_PICKS_PAIRS = names("min max amin amax argmin argmax logsumexp softmax log_softmax")
+_RANKS_PAIRS = names("topk kthvalue sort argsort")
+_PICKS_PAIRS = _RANKS_PAIRS | names("min max amin amax argmin argmax logsumexp softmax log_softmax")
 
 
 @dataclass
@@ -85,9 +86,10 @@ class LossBroadcast(Check):
 
     rule = "loss-broadcast"
     commands = ("fit", "validate", "test")
-    operations = _LOSSES.union(
-        _KEEPS_PAIRS, _SINGLES_OUT_PAIRS, _PICKS_PAIRS, COPIES, ["broadcast_tensors", "backward"]
-    )
+    operations = _LOSSES.union(_KEEPS_PAIRS, _SINGLES_OUT_PAIRS, _PICKS_PAIRS, COPIES, GRIDS) | {
+        "broadcast_tensors",
+        "backward",
+    }
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -98,7 +100,7 @@ class LossBroadcast(Check):
 
     @override
     def on_traced_eval_start(self, batch: Any) -> None:
-        self._fields = BatchFields(batch)
+        self._fields = BatchFields(batch, self.run.module)
 
     @override
     def on_operation(self, operation: Operation) -> None:
@@ -113,13 +115,14 @@ class LossBroadcast(Check):
         elif name in _PICKS_PAIRS and self._fields is not None:
             # No graph tells here whether a mean beside such a pick is the loss or a statistic.
             broadcast = self._behind(operation.argument(0, "input"))
-            if broadcast is not None and isinstance(operation.argument(1, "dim"), int):
+            is_along_an_axis = name in _RANKS_PAIRS or isinstance(operation.argument(1, "dim"), int)
+            if broadcast is not None and is_along_an_axis:
                 self._meant.add(broadcast.table[:2])
         if not is_dense(result):
             return
         if self._fields is not None:
             self._fields.follow(operation)
-        if name in COPIES:
+        if name in COPIES or name in GRIDS:
             return
         first, second = operation.argument(0, "input"), operation.argument(1, "target")
         if is_dense(first) and is_dense(second) and first.shape != second.shape:

@@ -94,3 +94,17 @@ def test_a_broadcast_in_validation_alone_is_named(prepare):
 
 def test_distances_between_the_targets_in_validation_are_quiet():
     assert_sound(validated_by(lambda _, y: y.float()[:, None] - y.float()), max_epochs=1)
+
+
+@pytest.mark.parametrize(
+    "difference",
+    [
+        lambda _, y: 2 * torch.linspace(0, 1, 8)[:, None] - y.float(),
+        lambda _, y: y[:, None] - torch.arange(8.0),
+        lambda p, y: (table := p - y.float()).topk(2).values + table.mean(),
+        lambda p, y: (table := p - y.float()).argsort() + table.mean(),
+    ],
+    ids=["thresholds", "bins", "nearest", "ranks"],
+)
+def test_a_table_that_validation_means_is_quiet(difference):
+    assert_sound(validated_by(difference), max_epochs=1)
