@@ -145,6 +145,8 @@ class NonFinite(Check):
                 return _Origin(path, account, f"lower the learning rate, or {_FIX_THE_FORMULA}")
         if bad_batches:
             account = "in the loss or on the way to it: the batch was finite, and the loss isn't"
+            if obstacle := self._replay.obstacle:
+                account += f". No layer was searched for, because a forward pass uses {obstacle}"
             return _Origin("loss", account, _FIX_THE_FORMULA)
         account = "in the backward pass or a later edit of the gradients: the loss was finite"
         if not self.run.losses:

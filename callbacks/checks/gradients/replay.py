@@ -33,10 +33,14 @@ class Replay(Observer):
     """Learns from the first batch which modules the step calls, and with what.
 
     A call is kept if its tensors are the batch's or an earlier call's, at most reshaped or cast.
+
+    Attributes:
+        obstacle: What kept a call from being repeated, as "a queue or a thread", or "".
     """
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
+        self.obstacle = ""
         self._calls: list[tuple[nn.Module, Any]] = []
         self._known: dict[str, Any] = {}
         self._depth = 0
@@ -62,7 +66,7 @@ class Replay(Observer):
         self._depth -= 1
         is_metric = type(module).__module__.startswith("torchmetrics")
         is_wanted = not self._depth and not is_metric and len(self._calls) < _MOST_CALLS
-        if is_wanted and not Reach([module], self.run.module).obstacle:
+        if is_wanted and not self._reach([module]).obstacle:
             with suppress(LookupError), torch.no_grad():
                 recipe = tree_map(self._find_source, (args, kwargs))
                 self._known |= _sources(output, f"call{len(self._calls)}")
@@ -91,7 +95,7 @@ class Replay(Observer):
 
         modules = [module for module, _ in self._calls]
         precision = self.run.trainer.precision_plugin.forward_context()
-        reach = Reach([*modules, batch], self.run.module)
+        reach = self._reach([*modules, batch])
         with suppress(Exception), side_pass(self.run.module, reach), precision:
             for part in {part for module in modules for part in module.modules()}:
                 part._forward_hooks[-1] = after
@@ -103,6 +107,11 @@ class Replay(Observer):
                 if culprit is not None:
                     break
         return culprit
+
+    def _reach(self, start: list[Any]) -> Reach:
+        reach = Reach(start, self.run.module)
+        self.obstacle = self.obstacle or reach.obstacle
+        return reach
 
     def _find_source(self, argument: Any) -> Any:
         if argument is None or isinstance(argument, int | float | str):

@@ -1,3 +1,4 @@
+import itertools
 import math
 from functools import partial
 
@@ -35,6 +36,15 @@ class BadLayer(Job):
     def training_step(self, batch, batch_idx):
         self.net[1][2].shift = 0.0 if self.global_step == BAD_STEP else 100.0
         return self.loss((batch[0].view(-1, 4).double().float(), batch[1]))
+
+
+class Unrepeatable(BadLayer):
+    def __init__(self):
+        super().__init__()
+        self.calls = itertools.count()
+
+    def forward(self, inputs):
+        return self.net(inputs) / (1 + next(self.calls))
 
 
 class BadLoss(Job):
@@ -109,6 +119,7 @@ class Huge(Manual):
         (BadBatch, "input batch: batch[0]"),
         (BadLayer, "forward pass of net.1.2 (Root)"),
         (BareBackward, "forward pass of net.1.2 (Root)"),
+        (Unrepeatable, "No layer was searched for, because a forward pass uses an iterator"),
         (BadLoss, "in the loss"),
         (BadBackward, "in the backward pass"),
         (BadHook, "later edit of the gradients"),
