@@ -1,8 +1,10 @@
 """Finds what a forward pass can get at, by following the names in its code."""
 
+import dis
+import io
 import sys
 import weakref
-from collections import defaultdict, deque
+from collections import ChainMap, UserDict, UserList, defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
@@ -15,7 +17,7 @@ from types import (
     MethodWrapperType,
     ModuleType,
 )
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.jit import ScriptModule
@@ -30,7 +32,8 @@ CONTAINERS = (dict, list, set, deque, tuple)
 LONGEST_CONTAINER = 10_000
 _MOST_VALUES = 50_000
 # torch's and Python's own code isn't read. By these names it comes back to the user's.
-_USED_BY_LIBRARIES = ("forward", "activation", "data", "__wrapped__")
+_USED_BY_LIBRARIES = ("forward", "activation", "__wrapped__")
+_WRAPS_A_CONTAINER = (UserDict, UserList, ChainMap)
 _NOT_IN_A_PASS = frozenset({"__init__", "__new__", "__repr__", "__getstate__", "__setstate__"})
 _CONCURRENT = frozenset({"threading", "queue", "_queue", "multiprocessing", "concurrent", "socket"})
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -49,10 +52,13 @@ _PARTS: dict[type, tuple[str, ...]] = {
 class Reach:
     """Runs none of the user's code. An attribute counts once any code in reach has its name.
 
+    A global counts only for the functions that use it, or as an attribute of its module.
+
     Attributes:
         values: The objects, containers, functions and closure cells in reach, by id.
         classes: Their classes and those named, apart from torch's and Python's, by id.
-        names: Every name that the code in reach mentions.
+        names: Every attribute name and string in the code in reach.
+        global_names: Every global that it uses.
         namespaces: The user's globals that such code runs in or imports, by id.
         obstacle: Something in reach whose state can't be put back, as "an iterator", or "".
     """
@@ -61,6 +67,7 @@ class Reach:
         self.values: dict[int, Any] = {}
         self.classes: dict[int, type] = {}
         self.names = set(_USED_BY_LIBRARIES)
+        self.global_names: set[str] = set()
         self.namespaces: dict[int, dict[str, Any]] = {}
         self.obstacle = ""
         self._unnamed: dict[str, list[Any]] = defaultdict(list)
@@ -69,7 +76,7 @@ class Reach:
         self._offer({name: getattr(trainer, name, None) for name in ("datamodule", "callbacks")})
         while self._queue and len(self.values) < _MOST_VALUES and not self.obstacle:
             value = self._queue.popleft()
-            if type(value) not in SCALARS and id(value) not in self.values:
+            if id(value) not in self.values and not _has_no_effect(value):
                 self.values[id(value)] = value
                 self._enter(value)
 
@@ -79,8 +86,13 @@ class Reach:
 
     def _enter(self, value: Any) -> None:
         kind: Any = type(value)
-        self.obstacle = _obstacle(kind)
-        if kind in _PARTS:
+        if kind in weakref.ProxyTypes:
+            # A method is bound to the object behind the proxy.
+            with suppress(ReferenceError, AttributeError):
+                self._queue.append(value.__init__.__self__)
+        elif obstacle := _obstacle(kind):
+            self.obstacle = obstacle
+        elif kind in _PARTS:
             # A cell may still be empty.
             with suppress(ValueError):
                 self._queue += [getattr(value, name) for name in _PARTS[kind]]
@@ -89,27 +101,39 @@ class Reach:
         elif kind is FunctionType:
             self._enter_function(value)
         elif kind is ModuleType:
-            self._enter_namespace(vars(value))
+            self._open_namespace(vars(value))
         elif issubclass(kind, type):
             self._enter_class(value)
-            self._queue += [vars(base).get("__init__") for base in own_bases(value)]
+            # A pass names a layer's class for `super` or `isinstance`, and doesn't build one.
+            if not issubclass(value, nn.Module):
+                self._queue += [vars(base).get("__init__") for base in own_bases(value)]
         elif issubclass(kind, CONTAINERS) or has_fields(kind):
             self._enter_class(kind)
-            self._offer(fields_of(value))
+            self._offer(fields := fields_of(value))
+            if any(base in _WRAPS_A_CONTAINER for base in kind.__mro__):
+                self._queue += (fields.get("data"), fields.get("maps"))
             self._queue += value._modules.values() if issubclass(kind, nn.Module) else _items(value)
 
     def _enter_function(self, function: FunctionType) -> None:
         self._offer(vars(function))
-        if not is_library(function.__globals__.get("__name__")):
-            self._queue += (function.__closure__, function.__defaults__, function.__kwdefaults__)
-            self._enter_namespace(function.__globals__)
-            for name in _names_in(function.__code__) - self.names:
-                self.names.add(name)
-                # A function may import for itself.
-                self._queue += (*self._unnamed.pop(name, ()), sys.modules.get(name))
+        namespace = function.__globals__
+        if is_library(namespace.get("__name__")):
+            return
+        used = _names_in(function.__code__)
+        self._queue += (function.__closure__, function.__defaults__, function.__kwdefaults__)
+        for name in used.attributes - self.names:
+            self.names.add(name)
+            self._queue += self._unnamed.pop(name, ())
+        if is_users_namespace(namespace):
+            self.namespaces[id(namespace)] = namespace
+            self.global_names |= used.globals
+            self._queue += map(namespace.get, used.globals)
+            self._queue += _imported(used.imports, namespace.get("__package__"))
+            if "globals" in used.globals:
+                self._queue += map(namespace.get, used.attributes)
 
-    def _enter_namespace(self, names: dict[str, Any]) -> None:
-        if id(names) not in self.namespaces and is_users_namespace(names):
+    def _open_namespace(self, names: dict[str, Any]) -> None:
+        if is_users_namespace(names):
             self.namespaces[id(names)] = names
             self._offer({name: value for name, value in names.items() if name[:2] != "__"})
 
@@ -135,11 +159,49 @@ def _items(value: Any) -> list[Any]:
     return list(dict.values(value) if base is dict else base.__iter__(value))
 
 
+class _Names(NamedTuple):
+    attributes: set[str]
+    globals: set[str]
+    imports: set[str]
+
+
 @lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> frozenset[str]:
-    """Strings count too, since they may go to `getattr`."""
-    mentioned = (name for part in with_nested(code) for name in (*part.co_names, *part.co_consts))
-    return frozenset(name for name in mentioned if type(name) is str)
+def _names_in(code: CodeType) -> _Names:
+    """Strings count as attributes, since they may go to `getattr`."""
+    names = _Names(set(), set(), set())
+    for part in with_nested(code):
+        for step in dis.get_instructions(part):
+            if step.opname.endswith("_GLOBAL"):
+                names.globals.add(step.argval)
+            elif step.opname == "IMPORT_NAME":
+                names.imports.add(step.argval)
+            elif step.opcode in dis.hasname:
+                names.attributes.add(step.argval)
+        for constant in part.co_consts:
+            # A loop over several names has them in one tuple.
+            strings = constant if type(constant) in (tuple, frozenset) else [constant]
+            names.attributes.update(string for string in strings if type(string) is str)
+    return names
+
+
+def _imported(imports: set[str], package: str | None) -> list[ModuleType | None]:
+    """What a function imports for itself, whether by a full name or from its own package."""
+    relative = (f"{package}.{name}".rstrip(".") for name in imports)
+    tops = (name.partition(".")[0] for name in imports)
+    return [sys.modules.get(name) for name in (*imports, *tops, *relative)]
+
+
+def _has_no_effect(value: Any) -> bool:
+    """Whether no use of it can change a result, as with a closed file or a progress bar."""
+    kind = type(value)
+    if kind in SCALARS:
+        return True
+    if io.IOBase.__base__ in kind.__mro__:
+        terminal = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+        with suppress(ValueError, AttributeError):
+            return any(value is stream for stream in terminal) or bool(value.closed)
+    origin = value if kind is FunctionType or issubclass(kind, type) else kind
+    return str(origin.__module__).partition(".")[0] == "tqdm"
 
 
 @lru_cache(maxsize=1024)

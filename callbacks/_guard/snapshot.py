@@ -36,8 +36,9 @@ def keep_module(undo: ExitStack, module: nn.Module) -> None:
 
 
 def keep_reached(undo: ExitStack, reach: Reach) -> None:
+    used = reach.names | reach.global_names
     for names in reach.namespaces.values():
-        undo.callback(_restore_globals, names, {n: names.get(n, _UNSET) for n in reach.names})
+        undo.callback(_restore_globals, names, {name: names.get(name, _UNSET) for name in used})
     for kind in reach.classes.values():
         undo.callback(_restore_class, kind, dict(vars(kind)))
     for value in reach.values.values():
@@ -60,7 +61,9 @@ def _keep(undo: ExitStack, value: Any, depth: int) -> None:
         if not nn.parameter.is_lazy(value) and value.is_leaf:
             undo.callback(_rebind, value, value.data, value.grad)
     elif issubclass(kind, random.Random):
-        undo.callback(value.setstate, value.getstate())
+        # The system's generator has no state.
+        with suppress(NotImplementedError):
+            undo.callback(value.setstate, value.getstate())
     elif issubclass(kind, np.random.RandomState | torch.Generator):
         undo.callback(value.set_state, value.get_state())
     elif issubclass(kind, np.random.Generator):
@@ -142,6 +145,11 @@ def _refill(container: Any, content: Any) -> None:
             del container[key]
         for key, value in content.items():
             container[key] = value
+        # A cache drops its entries by their order.
+        if list(container) != list(content):
+            container.clear()
+            for key, value in content.items():
+                container[key] = value
     else:
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(content)

@@ -1,10 +1,12 @@
 """Wherever a forward pass keeps its state, the guard's own passes leave that as it was."""
 
+import io
 import itertools
 import queue
 import random
 import sys
 import weakref
+from collections import ChainMap, OrderedDict, UserDict
 from functools import partial
 from types import ModuleType, SimpleNamespace
 
@@ -14,6 +16,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import nn
 from torch.utils.data import DataLoader
+from tqdm import tqdm
 
 from tests.checks.jobs import assert_named, assert_sound
 from tests.checks.loss.scored import Scored
@@ -21,6 +24,8 @@ from tests.helpers import mlp
 
 TOTAL = 0
 HISTORY = []
+# A script's globals may be called like anything that a forward pass takes from an object.
+body = data = DataLoader([0])
 
 
 class Counter:
@@ -126,6 +131,29 @@ def behind_a_weak_reference():
     return lambda: reference()()
 
 
+def behind_a_weak_proxy():
+    HISTORY[:] = [Counter()]
+    return holding(weakref.proxy(HISTORY[0]), lambda counter: counter.advance())
+
+
+def in_globals_by_name():
+    def advance():
+        globals()["TOTAL"] += 1
+        return globals()["TOTAL"]
+
+    globals()["TOTAL"] = 0
+    return advance
+
+
+def in_a_caches_order(kind):
+    def rotate(cache):
+        oldest = next(iter(cache))
+        cache[oldest] = cache.pop(oldest)
+        return oldest
+
+    return holding(kind.fromkeys(range(7)), rotate)
+
+
 def reseeding():
     generator = torch.Generator().manual_seed(1)
     return lambda: generator.manual_seed(generator.initial_seed() + 1).initial_seed()
@@ -148,6 +176,12 @@ KEPT = {
     "function attribute": on_a_function,
     "decorated": behind_a_decorator,
     "weak reference": behind_a_weak_reference,
+    "weak proxy": behind_a_weak_proxy,
+    "global by name": in_globals_by_name,
+    "dict's order": lambda: in_a_caches_order(dict),
+    "ordered dict's order": lambda: in_a_caches_order(OrderedDict),
+    "user dict": lambda: holding(UserDict(a=[Counter()]), lambda nest: nest["a"][0]()),
+    "chain map": lambda: holding(ChainMap({"a": [Counter()]}), lambda nest: nest["a"][0]()),
     "default argument": lambda: lambda counter=Counter(): counter(),  # noqa: B008
     "partial": lambda: partial(Counter.advance, Counter()),
     "list's method": lambda: list(range(200)).pop,
@@ -159,6 +193,29 @@ KEPT = {
     "deep nest": lambda: holding(
         {"a": [SimpleNamespace(b=({"c": [Counter()]},))]}, lambda nest: nest["a"][0].b[0]["c"][0]()
     ),
+}
+
+
+def closed_file():
+    with io.StringIO() as file:
+        return lambda: int(file.closed)
+
+
+class OwnsALoader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.data = self.unlabelled = data
+
+    def forward(self):
+        return int(isinstance(self, OwnsALoader))
+
+
+HARMLESS = {
+    "closed file": closed_file,
+    "standard error": lambda: holding(sys.stderr, lambda stream: stream.write("")),
+    "progress bar": lambda: lambda: sum(tqdm(range(2), disable=True)),
+    "system generator": lambda: holding(random.SystemRandom(), lambda rng: rng.randrange(1)),
+    "loader that only a constructor names": OwnsALoader,
 }
 
 
@@ -198,6 +255,11 @@ def test_state_is_put_back_and_mixing_is_still_named(place, capsys):
     assert_sound(lambda: Scored(net=Tempered(KEPT[place]())), max_epochs=1)
     assert "Not fully checked" not in capsys.readouterr().out
     assert_named("batch-mixing", lambda: Scored(net=Tempered(KEPT[place](), 0)), max_epochs=1)
+
+
+@pytest.mark.parametrize("source", HARMLESS)
+def test_what_changes_no_result_does_not_stop_the_probe(source):
+    assert_named("batch-mixing", lambda: Scored(net=Tempered(HARMLESS[source](), 0)), max_epochs=1)
 
 
 @pytest.mark.parametrize("source", OPAQUE)
