@@ -9,6 +9,9 @@ from torch import distributed
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.ranks import gather
 
+# Each check's pickled share, or None if it broke.
+Notes = dict[str, bytes | None]
+
 
 def has_other_ranks(run: Run) -> bool:
     return run.trainer.world_size > 1 and distributed.is_initialized()
@@ -20,13 +23,18 @@ def any_rank(run: Run, flag: bool) -> bool:
     return bool(flags)
 
 
-def meet(run: Run, occasion: str) -> None:
+def take_notes(run: Run, occasion: str) -> Notes:
+    """What this rank's checks have to share now. It makes no collective call."""
+    run.meeting = occasion
+    return {
+        type(listener).__name__: run.call(listener, lambda share=share: pickle.dumps(share()))
+        for listener, share in run.handlers["share"]
+    }
+
+
+def meet(run: Run, occasion: str, mine: Notes) -> None:
     """Lets the checks compare notes, and gives every rank all the ranks' new findings."""
     run.meeting = occasion
-    mine = {}
-    for listener, share in run.handlers["share"]:
-        data = run.call(listener, lambda share=share: pickle.dumps(share()))
-        mine[type(listener).__name__] = data
     everyones = gather(mine)
     for listener, on_shared in run.handlers["on_shared"]:
         packed = [notes.get(type(listener).__name__) for notes in everyones]

@@ -26,7 +26,8 @@ class Watch:
         self._tracer = Tracer(run)
         self._updates = UpdateHooks(run, self._stop_before_update)
         run.is_distributed = ranks.has_other_ranks(run)
-        self._has_started = self._traces_evaluation = self._owes_epoch_meeting = False
+        self._has_started = self._traces_evaluation = False
+        self._last_epochs_notes: ranks.Notes | None = None
         self._max_steps = -1
 
     def start(self) -> None:
@@ -94,7 +95,8 @@ class Watch:
         self.send("on_train_epoch_end")
         # Rank 0's progress bar may be waiting here for the others to sync the epoch's scores,
         # which they do only after this hook. Meeting now would hang.
-        self._owes_epoch_meeting = True
+        if self.run.is_distributed:
+            self._last_epochs_notes = ranks.take_notes(self.run, "epoch")
 
     def start_evaluation(self, activity: str) -> None:
         self.start()
@@ -148,13 +150,14 @@ class Watch:
 
     def _meet(self, occasion: str) -> None:
         if self.run.is_distributed:
-            ranks.meet(self.run, occasion)
+            ranks.meet(self.run, occasion, ranks.take_notes(self.run, occasion))
             self.announce()
 
     def _meet_for_the_last_epoch(self) -> None:
-        if self._owes_epoch_meeting:
-            self._owes_epoch_meeting = False
-            self._meet("epoch")
+        notes, self._last_epochs_notes = self._last_epochs_notes, None
+        if notes is not None:
+            ranks.meet(self.run, "epoch", notes)
+            self.announce()
 
     def _stop_before_update(self, optimizer: Optimizer) -> None:
         run = self.run
