@@ -12,6 +12,7 @@ from torch.utils.data._utils import worker as torch_worker
 
 from lit_guide._loading.order import placement
 from lit_guide._loading.samples import Transform, transformed
+from lit_guide.callbacks._guard.searching import Search, is_tensor
 from lit_guide.callbacks._support.errors import InputError
 from lit_guide.callbacks._support.plain import NotPlainError, from_plain, to_plain
 from lit_guide.seeding import generator_states, generators_used, reseed, set_generator_states
@@ -148,6 +149,8 @@ class KeyedBatches(IterableDataset):
 
         is_training = self.split == "train"
         if is_training and hasattr(self.source, "set_epoch"):
+            if get_worker_info() is not None:
+                _take_own_epoch(self.source)
             self.source.set_epoch(epoch)
         reseed(self.seed, "stream", epoch)
         with worker:
@@ -180,6 +183,17 @@ class SizedKeyedBatches(KeyedBatches):
     def __len__(self) -> int:
         size = len(self.source)
         return size // self.batch_size if self.drop_last else -(-size // self.batch_size)
+
+
+def _take_own_epoch(stream: Any) -> None:
+    """Copies an epoch that the stream keeps in shared memory, as Hugging Face's do.
+
+    Every worker sets it. Shared, their writes would race, and one that is ending the earlier epoch
+    would take the others back with it.
+    """
+    for steps, tensor in Search(is_tensor).within(stream):
+        if steps and "epoch" in steps[-1].lower() and tensor.numel() == 1 and tensor.is_shared():
+            tensor.data = tensor.clone()
 
 
 def _offers_state(stream: Any) -> bool:

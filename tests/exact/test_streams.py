@@ -1,4 +1,5 @@
 import random
+import time
 
 import datasets
 import numpy as np
@@ -136,6 +137,31 @@ def test_a_stream_resumes_bit_for_bit(stream, workers, tmp_path):
         for number in stops:
             job.run(folder, [AtBatch(number, crash)], ckpt_path="last")
         assert_same_run(job.run(folder, ckpt_path="last"), unbroken)
+
+
+class SlowToStart(IterableDataset):
+    """Worker 0 goes back to end the earlier epoch just as worker 1 has begun the next."""
+
+    def __init__(self):
+        self.rows = hugging_face()
+        self.state_dict, self.load_state_dict = self.rows.state_dict, self.rows.load_state_dict
+
+    def set_epoch(self, epoch):
+        worker = get_worker_info().id
+        time.sleep(0.3 * (worker == 0))
+        self.rows.set_epoch(epoch)
+        time.sleep(0.45 * (worker == 1 and epoch == 1))
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+@pytest.mark.slow
+def test_workers_do_not_see_each_others_epoch_in_a_hugging_face_stream(tmp_path):
+    data = {"train": SlowToStart, "collate_fn": collate_rows, "num_workers": 2}
+    job = Job(data=data, trainer={"max_epochs": 2})
+    job.run(tmp_path / "broken", [AtBatch(7, crash)])
+    assert_same_run(job.run(tmp_path / "broken", ckpt_path="last"), job.run(tmp_path / "unbroken"))
 
 
 def resume_in_first_epoch(stream, folder, **data):
