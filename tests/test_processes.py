@@ -118,3 +118,29 @@ def test_a_bar_that_syncs_an_epochs_scores_on_rank_0_alone_hangs_nothing(bar):
     done = run_python("-c", WITH_A_BAR, bar)
     assert done.returncode == 0, done.stderr
     assert [Path(f"ended{rank}.txt").read_text() for rank in (0, 1)] == ["2 2 "] * 2
+
+
+UPDATED_LATE = """
+from torchmetrics import SumMetric
+from lit_guide import ClassificationModule, GuideDataModule
+from tests.helpers import blobs, mlp, quiet_trainer
+
+class Late(ClassificationModule):
+    def on_train_batch_end(self, *_):
+        self.total.update(1.0)
+        self.log("total", self.total, on_step=False, on_epoch=True)
+
+    def on_train_epoch_end(self):
+        self.total.update(100.0)
+
+module = Late(mlp(), 3)
+module.total = SumMetric()
+trainer = quiet_trainer(devices=2, strategy="ddp_fork", max_epochs=1, limit_train_batches=3)
+trainer.fit(module, GuideDataModule(blobs(50), batch_size=5))
+print("total:", trainer.callback_metrics["total"].item())
+"""
+
+
+def test_without_a_bar_a_logged_metric_can_still_be_updated_as_the_epoch_ends():
+    done = run_python("-c", UPDATED_LATE)
+    assert f"total: {2 * (3 + 100.0)}" in done.stdout, done.stderr

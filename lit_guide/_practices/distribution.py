@@ -41,8 +41,9 @@ def sync_logged_scores(trainer: Trainer) -> None:
     """Has all ranks compute the epoch's scores together, before the progress bar asks for them.
 
     The bar asks on rank 0 alone, and would hang if the others' next hook made a collective call.
+    Without a bar they are left for later, since that hook may still update a logged metric.
     """
-    if trainer.world_size > 1:
+    if trainer.world_size > 1 and trainer.progress_bar_callback is not None:
         _ = trainer.callback_metrics
 
 
