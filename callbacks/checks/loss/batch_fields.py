@@ -5,22 +5,25 @@ from typing import Any
 from torch import Tensor, nn
 
 from lit_guide.callbacks._guard.nests import is_dense, named_tensors, storage_of
+from lit_guide.callbacks._guard.searching import is_tensor
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.loss.graph import names
 
 COPIES = names("type type_as long int half bfloat16 cpu clone contiguous exp expm1")
-GRIDS = names("arange linspace logspace tensor")
+GRIDS = names("arange linspace logspace tensor as_tensor")
 
 
 class BatchFields:
     """Goes by memory, which views share."""
 
     def __init__(self, batch: Any, model: nn.Module) -> None:
-        self._model = model
         self._delivered = {storage_of(part): part for part in named_tensors(batch).values()}
         # Held, so that no later tensor gets the same address.
         self._derived: dict[int, Tensor] = {}
-        self._grids: dict[int, Tensor] = {}
+        # Thresholds or bins may be as many as the samples by chance, and are no prediction.
+        kept = (value for part in model.modules() for value in vars(part).values())
+        constants = filter(is_dense, (*model.buffers(), *filter(is_tensor, kept)))
+        self._grids = {storage_of(constant): constant for constant in constants}
 
     def follow(self, operation: Operation) -> None:
         """Notes a result that is made of the batch and constants alone."""
@@ -31,9 +34,7 @@ class BatchFields:
             return
         if sources and all(map(self._includes, sources)):
             self._derived[storage_of(result)] = result
-        elif operation.name in GRIDS or (
-            sources and all(storage_of(source) in self._grids for source in sources)
-        ):
+        elif _builds_a_grid(operation) or (sources and all(map(self._is_grid, sources))):
             self._grids[storage_of(result)] = result
 
     def is_target_for(self, tensor: Tensor, other: Tensor) -> bool:
@@ -45,9 +46,13 @@ class BatchFields:
         return is_alone and not self._is_grid(other)
 
     def _is_grid(self, tensor: Tensor) -> bool:
-        """Thresholds or bins may be as many as the samples by chance, and are no prediction."""
-        buffers = filter(is_dense, self._model.buffers())
-        return storage_of(tensor) in {*self._grids, *map(storage_of, buffers)}
+        return storage_of(tensor) in self._grids
 
     def _includes(self, tensor: Tensor) -> bool:
         return storage_of(tensor) in self._delivered or storage_of(tensor) in self._derived
+
+
+def _builds_a_grid(operation: Operation) -> bool:
+    # A column may be a prediction that comes back from NumPy, as after an inverse transform.
+    is_new = not is_dense(operation.argument(0, "data"))
+    return operation.name in GRIDS and is_new and operation.result.ndim == 1

@@ -114,9 +114,9 @@ class LossBroadcast(Check):
                 self._judge_table(first, second, result[0], is_arithmetic=True)
         elif name in _PICKS_PAIRS and self._fields is not None:
             # No graph tells here whether a mean beside such a pick is the loss or a statistic.
-            broadcast = self._behind(operation.argument(0, "input"))
+            broadcast = self._behind(pairs := operation.argument(0, "input"))
             is_along_an_axis = name in _RANKS_PAIRS or isinstance(operation.argument(1, "dim"), int)
-            if broadcast is not None and is_along_an_axis:
+            if broadcast is not None and is_along_an_axis and pairs.ndim > 1:
                 self._meant.add(broadcast.table[:2])
         if not is_dense(result):
             return

@@ -92,6 +92,31 @@ def test_a_broadcast_in_validation_alone_is_named(prepare):
     assert_sound(validated_by(lambda p, y: p[:, 0] - prepare(y)), max_epochs=1)
 
 
+@pytest.mark.parametrize(
+    "difference",
+    [
+        lambda p, y: torch.tensor(2 * p.numpy() + 1) - y,
+        lambda p, y: (table := p - y).flatten().topk(3).values.mean() + table,
+    ],
+    ids=["back from NumPy", "beside its worst errors"],
+)
+def test_a_broadcast_in_validation_is_named_among_other_steps(difference):
+    assert_named(RULE, validated_by(difference), where="(8, 8)", max_epochs=1)
+
+
+@pytest.mark.parametrize("keep", [setattr, torch.nn.Module.register_buffer])
+def test_thresholds_that_the_module_keeps_are_no_prediction(keep):
+    class Thresholded(Scored):
+        def __init__(self):
+            super().__init__()
+            keep(self, "thresholds", torch.linspace(0, 1, 8))
+
+        def validation_step(self, batch, batch_idx):
+            self.log("spread", (batch[1].double()[:, None] - self.thresholds.double()).mean())
+
+    assert_sound(Thresholded, max_epochs=1)
+
+
 def test_distances_between_the_targets_in_validation_are_quiet():
     assert_sound(validated_by(lambda _, y: y.float()[:, None] - y.float()), max_epochs=1)
 
