@@ -8,6 +8,7 @@ from collections import ChainMap, UserDict, UserList, defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
+from itertools import accumulate
 from types import (
     BuiltinMethodType,
     CellType,
@@ -33,8 +34,14 @@ LONGEST_CONTAINER = 10_000
 _MOST_VALUES = 50_000
 # torch's and Python's own code isn't read. By these names it comes back to the user's.
 _USED_BY_LIBRARIES = ("forward", "activation", "__wrapped__")
-_WRAPS_A_CONTAINER = (UserDict, UserList, ChainMap)
-_NOT_IN_A_PASS = frozenset({"__init__", "__new__", "__repr__", "__getstate__", "__setstate__"})
+_WRAPS_A_CONTAINER = (
+    *(UserDict, UserList, ChainMap),
+    *(weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet),
+)
+_IMPORTS_BY_NAME = frozenset({"import_module", "__import__", "modules"})
+_NOT_IN_A_PASS = frozenset(
+    {"__init__", "__new__", "__del__", "__repr__", "__getstate__", "__setstate__"}
+)
 _CONCURRENT = frozenset({"threading", "queue", "_queue", "multiprocessing", "concurrent", "socket"})
 _PARTS: dict[type, tuple[str, ...]] = {
     MethodType: ("__self__", "__func__"),
@@ -103,10 +110,10 @@ class Reach:
         elif kind is ModuleType:
             self._open_namespace(vars(value))
         elif issubclass(kind, type):
-            self._enter_class(value)
-            # A pass names a layer's class for `super` or `isinstance`, and doesn't build one.
-            if not issubclass(value, nn.Module):
+            # A pass names the class of a layer that it has for `super` or `isinstance`.
+            if not (issubclass(value, nn.Module) and id(value) in self.classes):
                 self._queue += [vars(base).get("__init__") for base in own_bases(value)]
+            self._enter_class(value)
         elif issubclass(kind, CONTAINERS) or has_fields(kind):
             self._enter_class(kind)
             self._offer(fields := fields_of(value))
@@ -128,7 +135,7 @@ class Reach:
             self.namespaces[id(namespace)] = namespace
             self.global_names |= used.globals
             self._queue += map(namespace.get, used.globals)
-            self._queue += _imported(used.imports, namespace.get("__package__"))
+            self._queue += _imported(used, namespace.get("__package__") or "")
             if "globals" in used.globals:
                 self._queue += map(namespace.get, used.attributes)
 
@@ -184,9 +191,13 @@ def _names_in(code: CodeType) -> _Names:
     return names
 
 
-def _imported(imports: set[str], package: str | None) -> list[ModuleType | None]:
-    """What a function imports for itself, whether by a full name or from its own package."""
-    relative = (f"{package}.{name}".rstrip(".") for name in imports)
+def _imported(used: _Names, package: str) -> list[ModuleType | None]:
+    """What a function imports for itself, by a full name or from a package that it lies in."""
+    imports = used.imports
+    if _IMPORTS_BY_NAME & (used.attributes | used.globals):
+        imports = imports | used.attributes
+    parents = accumulate(package.split("."), "{}.{}".format)
+    relative = (f"{parent}.{name}".rstrip(".") for parent in parents for name in imports)
     tops = (name.partition(".")[0] for name in imports)
     return [sys.modules.get(name) for name in (*imports, *tops, *relative)]
 

@@ -1,5 +1,6 @@
 """Wherever a forward pass keeps its state, the guard's own passes leave that as it was."""
 
+import importlib
 import io
 import itertools
 import queue
@@ -100,16 +101,45 @@ def in_a_global_list():
     return lambda: HISTORY.append(0) or len(HISTORY)
 
 
-def in_an_imported_module():
-    def advance():
-        import run_state
+def import_by_statement():
+    import run_state
 
-        run_state.count += 1
-        return run_state.count
+    run_state.count += 1
+    return run_state.count
 
-    sys.modules["run_state"] = ModuleType("run_state")
-    sys.modules["run_state"].count = 0
+
+def import_by_name():
+    state = importlib.import_module("run_state")
+    state.count += 1
+    return state.count
+
+
+def import_from_a_parent():
+    from ..run_state import counter
+
+    return counter()
+
+
+def in_an_imported_module(advance, name="run_state"):
+    sys.modules[name] = ModuleType(name)
+    vars(sys.modules[name]).update(count=0, counter=Counter())
     return advance
+
+
+def in_a_layer_that_the_pass_builds():
+    counter = Counter()
+
+    class Drawn(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.number = counter()
+
+    return lambda: Drawn().number
+
+
+def in_a_weak_dict():
+    counters = weakref.WeakKeyDictionary({Counter: Counter()})
+    return lambda: counters[Counter]()
 
 
 def on_a_function():
@@ -172,7 +202,11 @@ KEPT = {
     "cell": in_a_cell,
     "global": in_a_global,
     "global list": in_a_global_list,
-    "imported module": in_an_imported_module,
+    "imported module": lambda: in_an_imported_module(import_by_statement),
+    "imported by name": lambda: in_an_imported_module(import_by_name),
+    "parent package": lambda: in_an_imported_module(import_from_a_parent, "tests.checks.run_state"),
+    "layer that the pass builds": in_a_layer_that_the_pass_builds,
+    "weak dict": in_a_weak_dict,
     "function attribute": on_a_function,
     "decorated": behind_a_decorator,
     "weak reference": behind_a_weak_reference,
@@ -248,6 +282,7 @@ class Tempered(nn.Module):
 def no_module_left_behind():
     yield
     sys.modules.pop("run_state", None)
+    sys.modules.pop("tests.checks.run_state", None)
 
 
 @pytest.mark.parametrize("place", KEPT)
