@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from lit_guide.callbacks._guard.nests import is_dense, named_tensors, storage_of
-from lit_guide.callbacks._guard.searching import is_tensor
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.loss.graph import names
 
@@ -22,8 +21,9 @@ class BatchFields:
         self._derived: dict[int, Tensor] = {}
         # Thresholds or bins may be as many as the samples by chance, and are no prediction.
         kept = (value for part in model.modules() for value in vars(part).values())
-        constants = filter(is_dense, (*model.buffers(), *filter(is_tensor, kept)))
-        self._grids = {storage_of(constant): constant for constant in constants}
+        # A lazy or sharded tensor has a class of its own, and no memory to go by.
+        plain = (value for value in (*model.buffers(), *kept) if type(value) is Tensor)
+        self._grids = {storage_of(constant): constant for constant in filter(is_dense, plain)}
 
     def follow(self, operation: Operation) -> None:
         """Notes a result that is made of the batch and constants alone."""
