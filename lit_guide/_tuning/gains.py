@@ -39,6 +39,13 @@ def paired_gain(before: Sequence[float], after: Sequence[float]) -> Gain:
     return _around(math.exp(statistics.fmean(kept)), _student_t(len(kept) - 1) * error)
 
 
+def pooled(gains: Sequence[Gain]) -> Gain:
+    """The mean of independent measurements of one gain."""
+    widths = (math.log(gain.high / gain.ratio) for gain in gains)
+    mean = statistics.geometric_mean(gain.ratio for gain in gains)
+    return _around(mean, math.hypot(*widths) / len(gains))
+
+
 def _around(ratio: float, log_width: float) -> Gain:
     return Gain(ratio, ratio / math.exp(log_width), ratio * math.exp(log_width))
 

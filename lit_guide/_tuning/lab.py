@@ -24,6 +24,8 @@ _FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 3, 8, 500
 _USUAL_SECONDS = 2.0
 # A clear gain is measured on until its range is this narrow, so that gains can be ranked.
 _NARROW = 1.12
+# A range this narrow is within what two processes differ by, so more rounds would add nothing.
+_PRECISE = 1.015
 # An unclear gain is worth more time if its range, or else its estimate, is this far over the bar.
 _MAY_BE_LARGE, _IS_LIKELY = 1.13, 1.015
 _FAR_SLOWER = 2.0
@@ -99,8 +101,13 @@ class Lab:
             self._reference.trial.close()
             self._reference = None
 
-    def compare(self, setting: Setting, over: Setting, least: float, seconds: float) -> Measurement:
-        """Times both for about `seconds`, or until it is clear whether the gain exceeds `least`."""
+    def compare(
+        self, setting: Setting, over: Setting, least: float | None, seconds: float
+    ) -> Measurement:
+        """Times both for about `seconds`, or until it is clear whether the gain exceeds `least`.
+
+        Without a `least`, the gain's size has no say in when to stop, so results can be pooled.
+        """
         reference = self._reference_for(over, seconds)
         # Compiled code is checked only if it wins, since with dropout off it compiles anew.
         check = None if compiles(setting) else self._check
@@ -165,7 +172,9 @@ class Lab:
         if problem := numerics.disagreement(self._first_step, first_step, form, self._nudged[form]):
             raise Rejected(problem)
 
-    def _race(self, reference: _Runner, runner: _Runner, least: float, span: float) -> Measurement:
+    def _race(
+        self, reference: _Runner, runner: _Runner, least: float | None, span: float
+    ) -> Measurement:
         reference.is_fresh = False
         theirs: list[Turn] = []
         ours: list[Turn] = []
@@ -189,11 +198,10 @@ class Lab:
             gain = paired_gain(before, after)
             if _is_far_slower(before, after):
                 break
-            is_clear = gain.high < least or (gain.low > least and gain.high < _NARROW * gain.low)
             spent = self.clock() - start
-            if is_clear and rounds >= _USUAL_ROUNDS and spent >= _USUAL_SECONDS:
+            if _is_clear(gain, least) and rounds >= _USUAL_ROUNDS and spent >= _USUAL_SECONDS:
                 break
-            worth = _spans_worth(gain, least) if runner.setting else 1
+            worth = _spans_worth(gain, least) if runner.setting and least else 1
             if rounds >= 5 and spent > max(span, min(worth * span, spare)):
                 break
         return _measurement(theirs, ours, runner, reference)
@@ -219,6 +227,12 @@ class Lab:
             self.close()
             raise _blamed_on(reference.setting, failure) from None
         runner.turn_seconds = max(runner.turn_seconds, self.clock() - start)
+
+
+def _is_clear(gain: Gain, least: float | None) -> bool:
+    if least is None:
+        return gain.high < _PRECISE * gain.low
+    return gain.high < least or (gain.low > least and gain.high < _NARROW * gain.low)
 
 
 def _spans_worth(gain: Gain, least: float) -> int:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from lit_guide._tuning.gains import Gain
 from lit_guide._tuning.lab import Lab, Measurement, Rejected
+from lit_guide._tuning.pairs import measure_in_pairs
 from lit_guide._tuning.protocol import OutOfTime, TrialFailed
-from lit_guide._tuning.techniques import Offer, Setting, Technique, label
+from lit_guide._tuning.techniques import Offer, Setting, Technique, compiles, label
+from lit_guide.callbacks._support.output import counted
 
 # Two processes of one job differ by about this much, however long they are timed.
 _LEAST_GAIN = 1.02
@@ -16,7 +18,9 @@ _SAFE_MARGIN = 1.05
 _NOISY = 1.3
 # Shares of the budget: for the turns of one comparison, and kept back for the confirmation.
 _COMPARISON_SHARE, _RESERVED_SHARE = 1 / 30, 0.15
-_WITHIN_NOISE = "within noise"
+# How many of those first shares a small gain gets in each new pair of processes.
+_PAIRS_SHARE = 2
+_WITHIN_NOISE, _NOT_CONFIRMED = "within noise", "not confirmed"
 
 
 @dataclass
@@ -35,6 +39,8 @@ class Row:
 
 class Search:
     """Tries each technique alone, combines those that help, confirms them, and then compiles.
+
+    What time is left goes to gains that were too small to tell.
 
     Attributes:
         rows: The table so far.
@@ -56,6 +62,8 @@ class Search:
         self._ran_out_of_time = False
         # The rows that led to what is chosen.
         self._steps: list[Row] = []
+        # The techniques that aren't ruled out, by family, each with its latest row.
+        self._candidates: dict[str, tuple[Technique, Row]] = {}
         self.rows: list[Row] = []
         self.chosen: Setting = ()
         self.gain: Gain | None = None
@@ -71,6 +79,9 @@ class Search:
         # Last and only once, because compiling takes longer than all the other trials.
         for ladder in filter(_compiles, ladders):
             self._compile(ladder[0])
+        # Beside compiled code, each new process would have to compile again.
+        if not compiles(self.chosen):
+            self._look_again()
         for row in self._steps:
             row.is_adopted, row.verdict = True, "adopted"
         skipped = ((family, offer) for family, offer in offers if isinstance(offer, str))
@@ -94,7 +105,7 @@ class Search:
 
     def _try_alone(self, ladders: list[Sequence[Technique]]) -> list[tuple[Technique, Row]]:
         """Returns each family's best that isn't ruled out, with the largest gain first."""
-        best: dict[str, tuple[Technique, Row]] = {}
+        best = self._candidates
         for technique, *higher in ladders:
             row = self._measure((technique,), ())
             if row.measurement is None or row.measurement.gain.high < 1 / self._least:
@@ -124,6 +135,7 @@ class Search:
         # Also those that did nothing alone: a slow loader hides every other gain.
         for technique, _ in candidates[1:]:
             row = self._measure((*self.chosen, technique), self.chosen)
+            self._candidates[technique.family] = technique, row
             if row.helps and self._holds_up(technique, row):
                 self._adopt(technique, row)
 
@@ -136,7 +148,7 @@ class Search:
         if again.helps:
             again.verdict = "confirmed"
         else:
-            row.verdict = "not confirmed"
+            row.verdict = _NOT_CONFIRMED
         return again.helps
 
     def _confirm(self) -> None:
@@ -150,7 +162,7 @@ class Search:
             self.gain, row.verdict, row.is_adopted = _gain(row), "confirmed", True
         elif not self._ran_out_of_time:
             for step in self._steps:
-                step.verdict = "not confirmed"
+                step.verdict = _NOT_CONFIRMED
             self.chosen, self.gain, self._steps = (), None, []
 
     def _compile(self, technique: Technique) -> None:
@@ -176,6 +188,34 @@ class Search:
                 row.verdict = _verdict(failure)
             else:
                 row.helps = True
+                self._adopt(technique, row)
+
+    def _look_again(self) -> None:
+        unclear = [
+            (technique, row)
+            for technique, row in self._candidates.values()
+            if technique not in self.chosen
+            and row.verdict in (_WITHIN_NOISE, _NOT_CONFIRMED)
+            and _gain(row).ratio > 1
+            and _gain(row).high > self._least
+        ]
+        for technique, _ in sorted(unclear, key=lambda found: -_gain(found[1]).ratio):
+            self._measure_in_pairs(technique)
+
+    def _measure_in_pairs(self, technique: Technique) -> None:
+        setting, over = (*self.chosen, technique), label(self.chosen)
+        self._announce(f"measuring {label(setting)} in new processes")
+        seconds = _PAIRS_SHARE * _COMPARISON_SHARE * self._budget_seconds
+        try:
+            outcome = measure_in_pairs(self._lab, setting, self.chosen, self._least, seconds)
+        except TrialFailed as failure:
+            self.rows.append(Row(f"{label(setting)}, once more", _verdict(failure), over))
+            return
+        if outcome is not None:
+            name = f"{label(setting)}, {counted(outcome.pairs, 'more time')}"
+            row = Row(name, _WITHIN_NOISE, over, outcome.measurement, helps=outcome.helps)
+            self.rows.append(row)
+            if row.helps:
                 self._adopt(technique, row)
 
     def _adopt(self, technique: Technique, row: Row) -> None:

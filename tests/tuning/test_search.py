@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from lit_guide._tuning.facts import Facts
-from lit_guide._tuning.gains import Gain, paired_gain
+from lit_guide._tuning.gains import Gain, paired_gain, pooled
 from lit_guide._tuning.techniques import Technique
 from tests.tuning.simulation import Machine
 
@@ -107,6 +107,42 @@ def test_a_small_addition_is_adopted_once_it_is_confirmed():
     machine = Machine({"a": 2, "b": 1.05}, noise=0.01)
     assert machine.search("a", "b") == ["a", "b"]
     assert machine.rows["a + b, again"].verdict == "confirmed"
+
+
+def lucky_processes(gain, seed):
+    """Each process keeps a speed of its own, as real ones do."""
+    draw = random.Random(seed)
+    return lambda labels, _: gain ** len(labels) * draw.lognormvariate(0, 0.007)
+
+
+@pytest.mark.parametrize(("gain", "fewest", "most"), [(1, 0, 1), (1.035, 50, 60)])
+def test_spare_time_tells_a_gain_of_a_few_percent_from_luck(gain, fewest, most):
+    machines = [Machine(lucky_processes(gain, n), noise=0.05, seed=n) for n in range(60)]
+    assert fewest <= sum(bool(machine.search("a", budget=100)) for machine in machines) <= most
+    assert all(machine.now <= 100 for machine in machines)
+
+
+def test_a_small_gain_is_added_to_what_is_adopted_already():
+    machine = Machine({"a": 2, "b": 1.022}, noise=0.02)
+    assert machine.search("a", "b") == ["a", "b"]
+    assert machine.rows["a + b"].verdict == "within noise"
+    assert machine.rows["a + b, 2 more times"].verdict == "adopted"
+    first, added = (machine.rows[r].measurement.gain for r in ("a, again", "a + b, 2 more times"))
+    assert machine.gain.ratio == pytest.approx(first.ratio * added.ratio)
+
+
+def test_one_lucky_pair_among_the_later_ones_is_not_enough():
+    def gains(labels, number):
+        return {1: 1.022, 2: 1.2}.get(number, 1) if labels else 1
+
+    machine = Machine(gains, noise=0.02)
+    assert machine.search("a") == []
+    assert machine.rows["a, 5 more times"].verdict == "within noise"
+
+
+def test_four_pooled_measurements_halve_the_range():
+    gains = [Gain(ratio, ratio / math.exp(0.04), ratio * math.exp(0.04)) for ratio in (1, 1, 2, 8)]
+    assert (pooled(gains).ratio, pooled(gains).low) == pytest.approx((2, 2 / math.exp(0.02)))
 
 
 def test_a_gain_no_larger_than_that_between_twins_is_noise():
