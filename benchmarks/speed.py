@@ -29,7 +29,16 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 import yaml
-from speed_contenders import Timer, bare_lightning, guides_loop, lit_guide_fit, plain_lightning
+from speed_contenders import (
+    DEFAULTS,
+    LOOP,
+    OURS,
+    TUNED,
+    UNTUNED,
+    contenders,
+    fit_in_turns,
+    lit_guide_fit,
+)
 from speed_memory import held_by_lit_guide
 from speed_workloads import WORKLOADS, Workload, dataset
 from turns import Turns, later_step_ms, mean_and_error, steady_the_machine, take_rounds
@@ -137,7 +146,7 @@ def tuned_args(workload: Workload, compiles: bool) -> tuple[list[str], str]:
     note(f"tuning {workload.name}")
     out = Path(f"{workload.name}-tuned.yaml").absolute()
     # Jobs that take turns by step share one core, where workers have nothing to gain.
-    techniques = ["workers"] * workload.is_loader_bound + ["precision", "channels_last", "fused"]
+    techniques = ["workers"] * workload.turns_by_epoch + ["precision", "channels_last", "fused"]
     with contextlib.redirect_stdout(sys.stderr):
         found = tune(
             workload.config(epochs=1000 if compiles else 1),
@@ -151,10 +160,10 @@ def tuned_args(workload: Workload, compiles: bool) -> tuple[list[str], str]:
 def race(
     workload: Workload, jobs: list[Callable[[Turns], object]], rounds: int
 ) -> list[list[dict[int, float]]]:
-    if not workload.is_loader_bound:
+    if not workload.turns_by_epoch:
         steady_the_machine()
     try:
-        clock = time.perf_counter if workload.is_loader_bound else time.process_time
+        clock = time.perf_counter if workload.turns_by_epoch else time.process_time
         return take_rounds([partial(alone, job) for job in jobs], rounds, clock)
     finally:
         os.sched_setaffinity(0, ALL_CORES)
@@ -165,50 +174,52 @@ def ratio(times: list[float], others: list[float]) -> tuple[float, float]:
     return mean_and_error([ms / other for ms, other in zip(times, others, strict=True)])
 
 
+def step_times(
+    workload: Workload, jobs: dict[str, Callable[[Turns], object]], rounds: int
+) -> dict[str, list[float]]:
+    """Each job's milliseconds per step, by round."""
+    step_ms = partial(later_step_ms, steps_per_epoch=workload.steps_per_epoch)
+    results = zip(jobs, race(workload, list(jobs.values()), rounds), strict=True)
+    return {title: list(map(step_ms, by_round)) for title, by_round in results}
+
+
+def multiples(times: dict[str, list[float]]) -> list[str]:
+    cells = {title: f"{ratio(ms, times[LOOP])[0]:.2f}x" for title, ms in times.items()}
+    cells[LOOP] = f"{statistics.fmean(times[LOOP]):.2f} ms"
+    return [cells.get(title, "") for title in (*UNTUNED, *TUNED)]
+
+
 def speed(tuned: dict[str, tuple[list[str], str]], compiles: bool, rounds: int) -> list[Target]:
-    rows = [["workload", "guide's loop", "control", "bare Lightning", "plain Lightning"]]
-    rows[0] += ["our defaults", "tuned by hand", "bare Lightning, tuned", "our tuned config"]
-    rows[0] += ["tune adopted"]
+    rows = [["workload", *UNTUNED, *TUNED, "tune adopted"]]
     targets = []
     for name, (args, adopted) in tuned.items():
         note(f"timing {name}")
-        workload, plain_args = WORKLOADS[name], args[:1]
-        by_hand = workload.by_hand | ({"compile"} if compiles else set())
-        jobs = [
-            partial(guides_loop, workload),
-            partial(guides_loop, workload),
-            partial(bare_lightning, workload),
-            partial(plain_lightning, workload),
-            partial(fit_in_turns, workload, plain_args),
-            partial(guides_loop, workload, techniques=by_hand),
-            partial(bare_lightning, workload, techniques=by_hand),
-            partial(fit_in_turns, workload, args),
-        ]
-        step_ms = partial(later_step_ms, steps_per_epoch=workload.steps_per_epoch)
-        times = [list(map(step_ms, by_round)) for by_round in race(workload, jobs, rounds)]
-        loop, control, _, lightning, defaults, hand, _, ours = times
-        loop_ms, multiples = statistics.fmean(loop), (ratio(ms, loop)[0] for ms in times[1:])
-        rows.append([name, f"{loop_ms:.2f} ms", *(f"{each:.2f}x" for each in multiples), adopted])
+        workload = WORKLOADS[name]
+        by_step = both = step_times(workload, contenders(workload, args, compiles), rounds)
+        if workload.turns_by_epoch:
+            # Workers need turns of a whole epoch, over which the machine drifts by more than the
+            # 5% that the defaults are held to. So those without workers also race step by step.
+            stepwise = replace(workload, turns_by_epoch=False)
+            jobs = contenders(stepwise, args, compiles)
+            by_step = step_times(stepwise, {title: jobs[title] for title in UNTUNED}, rounds)
+            rows.append([name, *multiples(by_step), ""])
+        rows.append([name + ", by epoch" * workload.turns_by_epoch, *multiples(both), adopted])
 
-        noise = max(LEAST_NOISE, abs(ratio(control, loop)[0] - 1))
+        noise = max(LEAST_NOISE, abs(ratio(both["control"], both[LOOP])[0] - 1))
         checks = [
-            (loop_ms >= 20, "defaults / guide's loop", defaults, loop, 1.05),
-            (name == "mlp", "defaults / plain Lightning", defaults, lightning, 1),
-            (name in ("cnn", "transformer"), "tuned / tuned by hand", ours, hand, 1.05),
-            (True, "tuned / defaults", ours, defaults, 1 / 1.3 if name == "loader" else 1 + noise),
+            (statistics.fmean(by_step[LOOP]) >= 20, by_step, DEFAULTS, LOOP, 1.05),
+            (name == "mlp", by_step, DEFAULTS, "plain Lightning", 1),
+            (name in ("cnn", "transformer"), both, OURS, "tuned by hand", 1.05),
+            (True, both, OURS, DEFAULTS, 1 / 1.3 if name == "loader" else 1 + noise),
         ]
-        for applies, what, timed, reference, limit in checks:
-            profile = profile_of(args if what.startswith("tuned") else plain_args)
-            figure, error = ratio(timed, reference)
-            targets += [Target(f"{name}: {what}", figure, limit, profile, error=error)] * applies
+        for applies, times, timed, reference, limit in checks:
+            profile = profile_of(args if timed == OURS else args[:1])
+            figure, error = ratio(times[timed], times[reference])
+            title = f"{name}: {timed} / {reference}"
+            targets += [Target(title, figure, limit, profile, error=error)] * applies
     print("Time per step, and the others' as a multiple of it. Lower is better.\n")
     table(*rows)
     return targets
-
-
-def fit_in_turns(workload: Workload, args: list[str], turns: Turns, repeats: int = 1) -> None:
-    for _ in range(repeats):
-        lit_guide_fit(args, [Timer(workload, turns)])
 
 
 def accuracy(tuned: dict[str, tuple[list[str], str]]) -> list[Target]:

@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,34 @@ from turns import Turns
 
 from lit_guide import GuideCLI
 
+LOOP, DEFAULTS, OURS = "guide's loop", "our defaults", "our tuned config"
+UNTUNED = (LOOP, "control", "bare Lightning", "plain Lightning", DEFAULTS)
+TUNED = ("tuned by hand", "bare Lightning, tuned", OURS)
+
+
+def contenders(
+    workload: Workload, tuned_args: list[str], compiles: bool
+) -> dict[str, Callable[[Turns], object]]:
+    """`tuned_args` names the job's config, and then its overlay."""
+    by_hand = workload.by_hand | ({"compile"} if compiles else set())
+    jobs = [
+        partial(guides_loop, workload),
+        partial(guides_loop, workload),
+        partial(bare_lightning, workload),
+        partial(plain_lightning, workload),
+        partial(fit_in_turns, workload, tuned_args[:1]),
+        partial(guides_loop, workload, techniques=by_hand),
+        partial(bare_lightning, workload, techniques=by_hand),
+        partial(fit_in_turns, workload, tuned_args),
+    ]
+    return dict(zip((*UNTUNED, *TUNED), jobs, strict=True))
+
 
 class Timer(pl.Callback):
     """Takes turns by step, or else by epoch, between which workers have nothing to fetch ahead."""
 
     def __init__(self, workload: Workload, turns: Turns) -> None:
-        self.turns, self.by_epoch = turns, workload.is_loader_bound
+        self.turns, self.by_epoch = turns, workload.turns_by_epoch
 
     def on_train_epoch_start(self, trainer: pl.Trainer, *_: object) -> None:
         self.turns.start_step(trainer.current_epoch)
@@ -76,7 +99,7 @@ def guides_loop(workload: Workload, turns: Turns, techniques: Collection[str] = 
         start, train_loss, val_loss, correct = time.perf_counter(), 0.0, 0.0, 0
         network.train()
         for inputs, labels in train:
-            if not workload.is_loader_bound:
+            if not workload.turns_by_epoch:
                 turns.start_step(epoch)
             optimizer.zero_grad(set_to_none=True)
             loss, _ = score(inputs, labels)
@@ -174,6 +197,11 @@ def bare_lightning(workload: Workload, turns: Turns, techniques: Collection[str]
         callbacks=[Timer(workload, turns)],
     )
     trainer.fit(module, *loaders(workload, techniques))
+
+
+def fit_in_turns(workload: Workload, args: list[str], turns: Turns, repeats: int = 1) -> None:
+    for _ in range(repeats):
+        lit_guide_fit(args, [Timer(workload, turns)])
 
 
 def lit_guide_fit(args: Sequence[str], callbacks: Sequence[pl.Callback] = ()) -> float:

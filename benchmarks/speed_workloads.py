@@ -30,6 +30,8 @@ class Workload:
     epochs: int
     by_hand: set[str]
     is_loader_bound: bool = False
+    # Loader workers would fetch ahead while other jobs take their steps.
+    turns_by_epoch: bool = False
 
     def config(self, samples: int = 1, epochs: int = 1) -> dict[str, Any]:
         """Every default is on. The arguments multiply the job's size."""
@@ -133,6 +135,16 @@ WORKLOADS = {
         Workload("mlp", mlp, clusters, 32, 200, 4, {"fused"}),
         Workload("cnn", cnn, fashion, 64, 80, 3, {"bf16", "channels_last", "fused"}),
         Workload("transformer", transformer, topics, 48, 80, 3, {"bf16", "fused"}),
-        Workload("loader", pixel_mlp, fashion, 64, 30, 6, {"workers", "fused"}, True),
+        Workload(
+            "loader",
+            pixel_mlp,
+            fashion,
+            64,
+            30,
+            6,
+            {"workers", "fused"},
+            is_loader_bound=True,
+            turns_by_epoch=True,
+        ),
     ]
 }
