@@ -113,6 +113,15 @@ class GuideModule(LightningModule):
         if owner is cls or not issubclass(owner, GuideModule):
             cls.configure_callbacks = _installing_callbacks(cls.configure_callbacks)  # type: ignore[method-assign]
 
+    @override
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning sets this some forty times a step, and torch would test each value for being
+        # a parameter, a layer or a buffer.
+        if name == internals.RUNNING_HOOK_ATTRIBUTE:
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def step(self, batch: Any) -> Tensor | StepOutput:
         """Returns the batch's mean loss, or a `StepOutput`. All stages but predict use it."""
         raise batches.missing_step(self)

@@ -16,6 +16,8 @@ from torchmetrics import Metric
 
 from lit_guide.callbacks._support.patching import NAMESPACES, wrap
 
+RUNNING_HOOK_ATTRIBUTE = "_current_fx_name"
+
 
 def running_hook(module: LightningModule) -> str | None:
     """The name of the hook or step that Lightning is calling, on the module or a callback."""

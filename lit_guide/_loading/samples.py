@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
-from lit_guide.seeding import Tripwire, derive, generator_states, generators_used, reseed, seed_each
+from lit_guide.seeding import (
+    Tripwire,
+    derive,
+    derive_each,
+    generator_states,
+    generators_used,
+    reseed,
+    seed_each,
+)
 
 Transform = Callable[[Any], Any]
 Key = int | tuple[int, int]
@@ -118,9 +126,9 @@ class KeyedSamples(Dataset):
         unused = [not is_used for is_used in used]
         tripwire = Tripwire(derive(self.seed, "batch", epoch, indices[0]), unused)
         if any(used):
-            samples, prefix = [], f"{self.seed}/sample/{epoch}"
             # All at once, since hashing is slower between reads that empty the CPU's caches.
-            for index, seeds in [(index, derive(prefix, index)) for index in indices]:
+            samples, all_seeds = [], derive_each((self.seed, "sample", epoch), indices)
+            for index, seeds in zip(indices, all_seeds, strict=True):
                 seed_each(seeds, used)
                 samples.append(transformed(self.source[index], self.transform))
         elif self._reads_batches:

@@ -6,10 +6,12 @@ import re
 from types import SimpleNamespace
 
 import pytest
+import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import RichProgressBar
 from lightning.pytorch.profilers import SimpleProfiler
 from rich import reconfigure
+from torch import nn
 
 from lit_guide import ClassificationModule
 from lit_guide._practices import overhead
@@ -108,3 +110,22 @@ def test_a_crash_leaves_the_latest_score_on_the_bar():
     with pytest.raises(ZeroDivisionError):
         fit(Crashes(mlp(), 3), loader(64), callbacks=[bar], enable_progress_bar=True)
     assert re.findall(r"batch: (\d)", screen.getvalue())[-1] in "45"
+
+
+def test_other_attributes_are_registered_as_in_any_module():
+    module = ClassificationModule(mlp(), 3)
+    module.scale, module.head = nn.Parameter(torch.ones(1)), nn.Linear(3, 3)
+    assert {"scale", "head.weight"} <= module.state_dict().keys()
+    with pytest.raises(TypeError, match="cannot assign"):
+        module.scale = torch.ones(1)
+
+
+def test_a_step_that_sets_an_attribute_still_compiles_to_one_graph():
+    class Remembers(ClassificationModule):
+        def forward(self, inputs):
+            self.features = inputs.tanh()
+            return self.model(self.features)
+
+    module, (inputs, _) = Remembers(mlp(), 3), next(iter(loader(8)))
+    torch.compile(module.forward, backend="eager", fullgraph=True)(inputs)
+    assert torch.equal(module.features, inputs.tanh())
