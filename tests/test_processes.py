@@ -93,6 +93,10 @@ class Deadline(Callback):
     def on_train_end(self, trainer, module):
         open(f"ended{trainer.global_rank}.txt", "a").write(f"{trainer.current_epoch} ")
 
+class LogsBeforeTheBar(Deadline):
+    def on_train_epoch_end(self, trainer, module):
+        module.log("rank", float(trainer.global_rank), sync_dist=True)
+
 class Synced(Job):
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
@@ -103,12 +107,13 @@ class Gathering(ClassificationModule):
     def on_train_epoch_end(self):
         assert self.all_gather(self.global_rank).tolist() == [0, 1]
 
-def trainer(*after_the_bar, **options):
-    own = [Deadline(), getattr(callbacks, sys.argv[1])(), *after_the_bar]
+def trainer(*after_the_bar, first=Deadline, **options):
+    own = [first(), getattr(callbacks, sys.argv[1])(), *after_the_bar]
     options |= {"enable_progress_bar": True, "enable_checkpointing": True, "max_epochs": 2}
     return quiet_trainer(devices=2, strategy="ddp_fork", callbacks=own, **options)
 
-trainer().fit(Gathering(mlp(), 3), GuideDataModule(blobs(50), batch_size=5))
+data = GuideDataModule(blobs(50), batch_size=5)
+trainer(first=LogsBeforeTheBar).fit(Gathering(mlp(), 3), data)
 trainer(Guard(), MemoryReport(), Checkpoint(), limit_val_batches=0).fit(Synced())
 """
 

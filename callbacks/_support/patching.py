@@ -1,4 +1,4 @@
-"""Changes to Lightning's classes and objects that last for one check."""
+"""Changes to Lightning's classes and objects that last for one run."""
 
 import functools
 from collections.abc import Callable

@@ -1,5 +1,8 @@
 """What several processes need beyond Lightning's DDP to give one process's results."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -8,7 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lit_guide._loading.samplers import BatchTurns, filler_of
 from lit_guide._practices.accumulation import holds_whole_gradients
 from lit_guide._practices.table import Row
-from lit_guide.callbacks._support import internals, ranks
+from lit_guide.callbacks._support import internals, patching, ranks
 
 
 def prepare_strategy(trainer: Trainer, is_deterministic: bool) -> list[Row]:
@@ -37,14 +40,20 @@ def is_filler(trainer: Trainer, batch_idx: int, dataloader_idx: int = 0) -> bool
     return is_alone and filler_of(loaders[dataloader_idx]) == batch_idx
 
 
-def sync_logged_scores(trainer: Trainer) -> None:
-    """Has all ranks compute the epoch's scores together, before the progress bar asks for them.
+def sync_scores_for_the_bar(trainer: Trainer, cleanup: ExitStack) -> None:
+    """Has all ranks compute an epoch's scores together, just before the progress bar asks.
 
     The bar asks on rank 0 alone, and would hang if the others' next hook made a collective call.
     Without a bar they are left for later, since that hook may still update a logged metric.
     """
-    if trainer.world_size > 1 and trainer.progress_bar_callback is not None:
-        _ = trainer.callback_metrics
+    if trainer.world_size > 1 and (bar := trainer.progress_bar_callback) is not None:
+        hook = partial(_sync_and_call, bar.on_train_epoch_end)
+        patching.replace(cleanup, bar, "on_train_epoch_end", hook)
+
+
+def _sync_and_call(hook: Callable[..., None], trainer: Trainer, module: Any) -> None:
+    _ = trainer.callback_metrics
+    hook(trainer, module)
 
 
 def drop_filler_predictions(trainer: Trainer) -> None:
