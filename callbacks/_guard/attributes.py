@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from lit_guide.callbacks._guard.searching import TORCHS_OWN, can_be_opened, has_fields, is_library
 from lit_guide.callbacks._support.compiled_names import uncompiled
+from lit_guide.callbacks._support.searching import TORCHS_OWN, can_be_opened, has_fields, is_library
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
 

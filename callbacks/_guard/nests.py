@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_guide.callbacks._guard.searching import fields_of
+from lit_guide.callbacks._support.searching import fields_of
 
 _DEEPEST = 6
 

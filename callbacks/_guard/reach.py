@@ -1,6 +1,5 @@
 """Finds what a forward pass can get at, by following the names in its code."""
 
-import dis
 import io
 import sys
 import weakref
@@ -8,25 +7,24 @@ from collections import ChainMap, UserDict, UserList, defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
-from itertools import accumulate
 from types import (
     BuiltinMethodType,
     CellType,
-    CodeType,
     FunctionType,
     MethodType,
     MethodWrapperType,
     ModuleType,
 )
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 from torch.jit import ScriptModule
 from torch.utils.data import DataLoader
 
-from lit_guide.callbacks._guard.attributes import is_users_namespace, own_bases, with_nested
-from lit_guide.callbacks._guard.searching import SCALARS, fields_of, has_fields, is_library
+from lit_guide.callbacks._guard.attributes import is_users_namespace, own_bases
+from lit_guide.callbacks._guard.code_names import imported_modules, names_in
 from lit_guide.callbacks._support import internals
+from lit_guide.callbacks._support.searching import SCALARS, fields_of, has_fields, is_library
 
 CONTAINERS = (dict, list, set, deque, tuple)
 # Longer containers are data, such as a vocabulary, and going through them would cost too much.
@@ -38,7 +36,6 @@ _WRAPS_A_CONTAINER = (
     *(UserDict, UserList, ChainMap),
     *(weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet),
 )
-_IMPORTS_BY_NAME = frozenset({"import_module", "__import__", "modules"})
 _NOT_IN_A_PASS = frozenset(
     {"__init__", "__new__", "__del__", "__repr__", "__getstate__", "__setstate__"}
 )
@@ -126,7 +123,7 @@ class Reach:
         namespace = function.__globals__
         if is_library(namespace.get("__name__")):
             return
-        used = _names_in(function.__code__)
+        used = names_in(function.__code__)
         self._queue += (function.__closure__, function.__defaults__, function.__kwdefaults__)
         for name in used.attributes - self.names:
             self.names.add(name)
@@ -135,7 +132,7 @@ class Reach:
             self.namespaces[id(namespace)] = namespace
             self.global_names |= used.globals
             self._queue += map(namespace.get, used.globals)
-            self._queue += _imported(used, namespace.get("__package__") or "")
+            self._queue += imported_modules(used, namespace.get("__package__") or "")
             if "globals" in used.globals:
                 self._queue += map(namespace.get, used.attributes)
 
@@ -164,42 +161,6 @@ def _items(value: Any) -> list[Any]:
     if base is None or base.__len__(value) > LONGEST_CONTAINER:
         return []
     return list(dict.values(value) if base is dict else base.__iter__(value))
-
-
-class _Names(NamedTuple):
-    attributes: set[str]
-    globals: set[str]
-    imports: set[str]
-
-
-@lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> _Names:
-    """Strings count as attributes, since they may go to `getattr`."""
-    names = _Names(set(), set(), set())
-    for part in with_nested(code):
-        for step in dis.get_instructions(part):
-            if step.opname.endswith("_GLOBAL"):
-                names.globals.add(step.argval)
-            elif step.opname == "IMPORT_NAME":
-                names.imports.add(step.argval)
-            elif step.opcode in dis.hasname:
-                names.attributes.add(step.argval)
-        for constant in part.co_consts:
-            # A loop over several names has them in one tuple.
-            strings = constant if type(constant) in (tuple, frozenset) else [constant]
-            names.attributes.update(string for string in strings if type(string) is str)
-    return names
-
-
-def _imported(used: _Names, package: str) -> list[ModuleType | None]:
-    """What a function imports for itself, by a full name or from a package that it lies in."""
-    imports = used.imports
-    if _IMPORTS_BY_NAME & (used.attributes | used.globals):
-        imports = imports | used.attributes
-    parents = accumulate(package.split("."), "{}.{}".format)
-    relative = (f"{parent}.{name}".rstrip(".") for parent in parents for name in imports)
-    tops = (name.partition(".")[0] for name in imports)
-    return [sys.modules.get(name) for name in (*imports, *tops, *relative)]
 
 
 def _has_no_effect(value: Any) -> bool:

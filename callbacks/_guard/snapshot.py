@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lit_guide.callbacks._guard.nests import storage_of
 from lit_guide.callbacks._guard.reach import CONTAINERS, LONGEST_CONTAINER, Reach
-from lit_guide.callbacks._guard.searching import SCALARS, has_fields, slots_of
+from lit_guide.callbacks._support.searching import SCALARS, has_fields, slots_of
 
 _MODULE_FIELDS = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
 _UNSET: Any = object()
@@ -143,13 +143,11 @@ def _refill(container: Any, content: Any) -> None:
     if isinstance(container, dict):
         for key in container.keys() - content.keys():
             del container[key]
+        # A cache drops its entries by their order.
+        if list(container) != list(content)[: len(container)]:
+            container.clear()
         for key, value in content.items():
             container[key] = value
-        # A cache drops its entries by their order.
-        if list(container) != list(content):
-            container.clear()
-            for key, value in content.items():
-                container[key] = value
     else:
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(content)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from lit_guide.callbacks._guard.searching import fields_of, is_library
+from lit_guide.callbacks._support.searching import fields_of, is_library
 
 CONTAINERS = (list, dict, set, deque, bytearray, nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _ADDERS = ("append", "extend", "insert", "add", "update", "setdefault")

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from lit_guide.callbacks._guard.attributes import own_classes, with_nested
-from lit_guide.callbacks._guard.searching import entries_of
 from lit_guide.callbacks._support.namespaces import is_a
+from lit_guide.callbacks._support.searching import entries_of
 from lit_guide.callbacks.checks.data.structure import attributes, dataset_of, length, name_of
 
 GENERATORS = (np.random.RandomState, np.random.Generator, random.Random, torch.Generator)

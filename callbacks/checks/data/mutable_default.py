@@ -9,7 +9,7 @@ from typing_extensions import override
 from lit_guide.callbacks._guard.attributes import helpers_of, named_parts, own_classes
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._guard.searching import Search
+from lit_guide.callbacks._support.searching import Search
 from lit_guide.callbacks.checks.data.default_arguments import (
     CONTAINERS,
     Default,

@@ -19,8 +19,8 @@ from lit_guide.callbacks._guard.attributes import (
     with_nested,
 )
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._guard.searching import Search
 from lit_guide.callbacks._support.namespaces import is_a
+from lit_guide.callbacks._support.searching import Search
 from lit_guide.callbacks.checks.gradients.schedule_sizes import parts_of
 
 # Without a finished epoch, this many batches show a pace.

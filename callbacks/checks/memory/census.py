@@ -19,9 +19,9 @@ from lit_guide.callbacks._guard.attributes import (
     named_parts,
 )
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._guard.searching import entries_of, is_tensor
 from lit_guide.callbacks._memory import internals
 from lit_guide.callbacks._memory.sizes import KIB, storages_of
+from lit_guide.callbacks._support.searching import entries_of, is_tensor
 
 _CONTAINERS = (list, tuple, dict, deque, set, frozenset)
 _FLAT = frozenset({int, float, str, bytes, bytearray})

@@ -14,7 +14,7 @@ from lit_guide.callbacks._guard.attributes import (
     named_parts,
 )
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._guard.searching import Search, Steps, is_tensor
+from lit_guide.callbacks._support.searching import Search, Steps, is_tensor
 from lit_guide.callbacks.checks.memory.graph_ages import GraphAges, graph_of
 
 # Windows over the last hundred steps are common, so only more than that is sure to be a pile.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lit_guide.callbacks._guard.attributes import attributes_of, helpers_of, named_parts
 from lit_guide.callbacks._guard.call_site import describe_line
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._guard.searching import Search, fields_of, is_library, is_tensor
+from lit_guide.callbacks._support.searching import Search, fields_of, is_library, is_tensor
 
 Kind = Literal["attribute", "layer", "registered", "other"]
 

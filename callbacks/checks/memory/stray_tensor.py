@@ -13,9 +13,9 @@ from typing_extensions import override
 from lit_guide.callbacks._guard.attributes import Attribute, attributes_of, helpers_of, named_parts
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._guard.searching import Search, is_library, is_tensor
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks._support.output import shortlist
+from lit_guide.callbacks._support.searching import Search, is_library, is_tensor
 from lit_guide.callbacks.checks.memory import assignments
 from lit_guide.callbacks.checks.memory.tensor_flow import TensorFlow
 

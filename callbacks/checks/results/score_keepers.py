@@ -9,7 +9,7 @@ from torch import nn
 from torchmetrics import Metric
 
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._guard.searching import entries_of, fields_of, is_library
+from lit_guide.callbacks._support.searching import entries_of, fields_of, is_library
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) | {"_hparams", "_hparams_initial", "_trainer"}
 _SCALARS = (str, int, float, bool, type(None))
