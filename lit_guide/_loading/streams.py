@@ -12,9 +12,9 @@ from torch.utils.data._utils import worker as torch_worker
 
 from lit_guide._loading.order import placement
 from lit_guide._loading.samples import Transform, transformed
-from lit_guide.callbacks._guard.searching import Search, is_tensor
 from lit_guide.callbacks._support.errors import InputError
 from lit_guide.callbacks._support.plain import NotPlainError, from_plain, to_plain
+from lit_guide.callbacks._support.searching import Search, is_tensor
 from lit_guide.seeding import generator_states, generators_used, reseed, set_generator_states
 
 # The shard of a stream that every worker reads whole.
@@ -75,6 +75,7 @@ class KeyedBatches(IterableDataset):
         self.drop_last = drop_last
         self.collate = collate
         self.bookmark: Bookmark | None = None
+        self._has_own_epoch = False
         # In shared memory, where persistent workers see it change.
         self.epoch_and_rank = torch.zeros(2, dtype=torch.int64).share_memory_()
 
@@ -114,16 +115,17 @@ class KeyedBatches(IterableDataset):
         for number in count(first):
             # The stream draws from one unbroken sequence, so a seed that it sets itself holds.
             set_generator_states(states)
+            worker.watch_draws(since=states)
             with worker:
                 batch = list(islice(samples, self.batch_size))
-            earlier, states = states, generator_states()
+            states = generator_states()
             if not batch or (self.drop_last and len(batch) < self.batch_size):
                 if number == 0 and not worker.was_asked and not torch.distributed.is_initialized():
                     raise self._nothing_to_read(len(batch))
                 return
             # A shuffle at the start is drawn again on resuming. Later draws aren't in the stream's
             # state, so only reading from the start brings them back.
-            drew = keeper is not None and any(generators_used(earlier, states))
+            drew = keeper is not None and worker.has_drawn(until=states)
             draws_throughout |= drew and number > first
             if number < done or not worker.owns_batch(number):
                 continue
@@ -149,8 +151,9 @@ class KeyedBatches(IterableDataset):
 
         is_training = self.split == "train"
         if is_training and hasattr(self.source, "set_epoch"):
-            if get_worker_info() is not None:
+            if get_worker_info() is not None and not self._has_own_epoch:
                 _take_own_epoch(self.source)
+                self._has_own_epoch = True
             self.source.set_epoch(epoch)
         reseed(self.seed, "stream", epoch)
         with worker:
@@ -212,7 +215,8 @@ class _WatchedWorker:
     def __init__(self, key: tuple[int | str, ...]) -> None:
         self._info = get_worker_info()
         self._key = key
-        self.was_asked = False
+        self.was_asked = self._has_drawn = False
+        self._states: tuple[Any, ...] | None = None
 
     def __getattr__(self, name: str) -> Any:
         assert self._info is not None
@@ -220,8 +224,10 @@ class _WatchedWorker:
             return self._info.dataset.source  # type: ignore[attr-defined]
         if name in ("id", "seed") and not self.was_asked:
             self.was_asked = True
+            self._has_drawn = self.has_drawn(until=generator_states())
             # From here on the workers read different samples, and must draw different numbers.
             reseed(*self._key, self._info.id, "start")
+            self._states = generator_states()
         return getattr(self._info, name)
 
     def __enter__(self) -> None:
@@ -234,6 +240,14 @@ class _WatchedWorker:
     @property
     def shard(self) -> int:
         return self._info.id if self._info is not None and self.was_asked else 0
+
+    def watch_draws(self, since: tuple[Any, ...]) -> None:
+        self._states, self._has_drawn = since, False
+
+    def has_drawn(self, until: tuple[Any, ...]) -> bool:
+        """Whether the stream used a global generator. The seeding done here doesn't count."""
+        before = self._states
+        return self._has_drawn or (before is not None and any(generators_used(before, until)))
 
     def owns_batch(self, number: int) -> bool:
         info = self._info

@@ -164,6 +164,14 @@ def test_workers_do_not_see_each_others_epoch_in_a_hugging_face_stream(tmp_path)
     assert_same_run(job.run(tmp_path / "broken", ckpt_path="last"), job.run(tmp_path / "unbroken"))
 
 
+@pytest.mark.slow
+def test_asking_for_the_workers_id_is_not_taken_for_a_random_draw(tmp_path, capsys):
+    job = Job(data={"train": Splitting, "num_workers": 2}, trainer={"max_epochs": 1})
+    job.run(tmp_path / "broken", [AtBatch(3, crash)])
+    assert_same_run(job.run(tmp_path / "broken", ckpt_path="last"), job.run(tmp_path / "unbroken"))
+    assert "starts over" not in capsys.readouterr().out
+
+
 def resume_in_first_epoch(stream, folder, **data):
     Job(data={"train": stream}).run(folder, [AtBatch(5, crash)])
     return Job(data={"train": stream, **data}).run(folder, ckpt_path="last", max_epochs=1)
