@@ -189,6 +189,8 @@ class StreamLoader(KeyedLoader):
             reason = "draws random numbers that its state_dict doesn't hold"
             if all(mark.state is None for mark in current):
                 reason = "has no state_dict of plain data"
+            elif all(mark.batches == 1 for mark in current if mark.batches > mark.batches_in_state):
+                reason = "stopped after a reader's first batch, too early to rely on its state_dict"
             self._say(
                 f"The stream {reason}, so it starts over: reading repeats this epoch's first "
                 f"{again * self.dataset.batch_size} samples, and training skips them. If the "

@@ -107,7 +107,9 @@ class KeyedBatches(IterableDataset):
         self, epoch: int, mark: Mark | None
     ) -> Iterator[tuple[list[Any], Mark, "_WatchedWorker"]]:
         """Yields this worker's batches of raw samples, from after the mark."""
-        worker = _WatchedWorker((self.seed, "stream", epoch))
+        # A restored stream may have its share in its state, and not ask for the worker's id again.
+        is_split = mark is not None and mark.shard != WHOLE
+        worker = _WatchedWorker((self.seed, "stream", epoch), is_split)
         samples, keeper, start_state = self._open(epoch, mark, worker)
         first, done = (0, 0) if mark is None else (mark.batches_in_state, mark.batches)
         states = generator_states()
@@ -115,23 +117,22 @@ class KeyedBatches(IterableDataset):
         for number in count(first):
             # The stream draws from one unbroken sequence, so a seed that it sets itself holds.
             set_generator_states(states)
-            worker.watch_draws(since=states)
             with worker:
                 batch = list(islice(samples, self.batch_size))
-            states = generator_states()
+            earlier, states = states, generator_states()
             if not batch or (self.drop_last and len(batch) < self.batch_size):
-                if number == 0 and not worker.was_asked and not torch.distributed.is_initialized():
+                if number == 0 and not worker.is_split and not torch.distributed.is_initialized():
                     raise self._nothing_to_read(len(batch))
                 return
             # A shuffle at the start is drawn again on resuming. Later draws aren't in the stream's
             # state, so only reading from the start brings them back.
-            drew = keeper is not None and worker.has_drawn(until=states)
+            drew = keeper is not None and any(generators_used(earlier, states))
             draws_throughout |= drew and number > first
             if number < done or not worker.owns_batch(number):
                 continue
             state = None if draws_throughout or (drew and not number) else _state_of(keeper)
             held = (start_state, first) if state is None else (state, number + 1)
-            shard = worker.shard if worker.was_asked else WHOLE
+            shard = worker.shard if worker.is_split else WHOLE
             if self._is_last_by_length(number):
                 # Lightning stops at the length, and the stream's code after its loop must run.
                 with worker:
@@ -212,22 +213,20 @@ def _state_of(keeper: Any) -> Any:
 class _WatchedWorker:
     """Stands in for torch's worker info while the stream runs, to see whether it is asked."""
 
-    def __init__(self, key: tuple[int | str, ...]) -> None:
+    def __init__(self, key: tuple[int | str, ...], is_split: bool) -> None:
         self._info = get_worker_info()
         self._key = key
-        self.was_asked = self._has_drawn = False
-        self._states: tuple[Any, ...] | None = None
+        self._was_asked = False
+        self.is_split = is_split
 
     def __getattr__(self, name: str) -> Any:
         assert self._info is not None
         if name == "dataset":
             return self._info.dataset.source  # type: ignore[attr-defined]
-        if name in ("id", "seed") and not self.was_asked:
-            self.was_asked = True
-            self._has_drawn = self.has_drawn(until=generator_states())
+        if name in ("id", "seed") and not self._was_asked:
+            self._was_asked = self.is_split = True
             # From here on the workers read different samples, and must draw different numbers.
             reseed(*self._key, self._info.id, "start")
-            self._states = generator_states()
         return getattr(self._info, name)
 
     def __enter__(self) -> None:
@@ -239,16 +238,8 @@ class _WatchedWorker:
 
     @property
     def shard(self) -> int:
-        return self._info.id if self._info is not None and self.was_asked else 0
-
-    def watch_draws(self, since: tuple[Any, ...]) -> None:
-        self._states, self._has_drawn = since, False
-
-    def has_drawn(self, until: tuple[Any, ...]) -> bool:
-        """Whether the stream used a global generator. The seeding done here doesn't count."""
-        before = self._states
-        return self._has_drawn or (before is not None and any(generators_used(before, until)))
+        return self._info.id if self._info is not None and self.is_split else 0
 
     def owns_batch(self, number: int) -> bool:
         info = self._info
-        return info is None or self.was_asked or number % info.num_workers == info.id
+        return info is None or self.is_split or number % info.num_workers == info.id

@@ -165,11 +165,37 @@ def test_workers_do_not_see_each_others_epoch_in_a_hugging_face_stream(tmp_path)
 
 
 @pytest.mark.slow
-def test_asking_for_the_workers_id_is_not_taken_for_a_random_draw(tmp_path, capsys):
+def test_a_stream_that_stopped_after_a_first_batch_is_not_said_to_be_random(tmp_path, capsys):
     job = Job(data={"train": Splitting, "num_workers": 2}, trainer={"max_epochs": 1})
     job.run(tmp_path / "broken", [AtBatch(3, crash)])
     assert_same_run(job.run(tmp_path / "broken", ckpt_path="last"), job.run(tmp_path / "unbroken"))
-    assert "starts over" not in capsys.readouterr().out
+    assert "stopped after a reader's first batch" in capsys.readouterr().out
+
+
+class KeepsItsShare(IterableDataset):
+    """Asks for the worker's id only when it has no samples left."""
+
+    def __init__(self):
+        self.left = []
+
+    def __iter__(self):
+        self.left = self.left or list(range(get_worker_info().id, 48, 2))
+        while self.left:
+            yield SAMPLES[self.left.pop(0) % len(SAMPLES)]
+
+    def state_dict(self):
+        return {"left": list(self.left)}
+
+    def load_state_dict(self, state):
+        self.left = list(state["left"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [4, 6])
+def test_a_stream_whose_state_holds_its_share_loses_no_batch(stop, tmp_path):
+    job = Job(data={"train": KeepsItsShare, "num_workers": 2}, trainer={"max_epochs": 1})
+    job.run(tmp_path / "broken", [AtBatch(stop, crash)])
+    assert_same_run(job.run(tmp_path / "broken", ckpt_path="last"), job.run(tmp_path / "unbroken"))
 
 
 def resume_in_first_epoch(stream, folder, **data):
