@@ -93,8 +93,11 @@ class Deadline(Callback):
     def on_train_end(self, trainer, module):
         open(f"ended{trainer.global_rank}.txt", "a").write(f"{trainer.current_epoch} ")
 
-class LogsBeforeTheBar(Deadline):
+class UsesScoresBeforeTheBar(Deadline):
     def on_train_epoch_end(self, trainer, module):
+        if trainer.is_global_zero:
+            assert trainer.callback_metrics["train_loss"] > 0
+        trainer.strategy.barrier()
         module.log("rank", float(trainer.global_rank), sync_dist=True)
 
 class Synced(Job):
@@ -113,7 +116,7 @@ def trainer(*after_the_bar, first=Deadline, **options):
     return quiet_trainer(devices=2, strategy="ddp_fork", callbacks=own, **options)
 
 data = GuideDataModule(blobs(50), batch_size=5)
-trainer(first=LogsBeforeTheBar).fit(Gathering(mlp(), 3), data)
+trainer(first=UsesScoresBeforeTheBar).fit(Gathering(mlp(), 3), data)
 trainer(Guard(), MemoryReport(), Checkpoint(), limit_val_batches=0).fit(Synced())
 """
 

@@ -86,7 +86,7 @@ class Conductor(Callback):
         state = module._guide
         readiness.check_optimizer_options(module)
         self._fit.start_fit(trainer)
-        distribution.sync_scores_for_the_bar(trainer, self._cleanup)
+        distribution.sync_again_at_the_bar(trainer, self._cleanup)
         # Again, for layers that the module's own setup or configure_model has built since.
         state.execution.convert_weights(module)
         self._rows = self.settings.spare_line_search(trainer, module, self._rows)
@@ -200,6 +200,7 @@ class Conductor(Callback):
             self._module._guide.scores.log(self._module, "train")
             if not position.is_cut_short(trainer):
                 self._module._guide.schedule.step_plateau(trainer, self._module, "epoch")
+            distribution.sync_logged_scores(trainer)
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:

@@ -40,19 +40,25 @@ def is_filler(trainer: Trainer, batch_idx: int, dataloader_idx: int = 0) -> bool
     return is_alone and filler_of(loaders[dataloader_idx]) == batch_idx
 
 
-def sync_scores_for_the_bar(trainer: Trainer, cleanup: ExitStack) -> None:
-    """Has all ranks compute an epoch's scores together, just before the progress bar asks.
+def sync_logged_scores(trainer: Trainer) -> None:
+    """Has all ranks compute the epoch's scores together, before the progress bar asks for them.
 
     The bar asks on rank 0 alone, and would hang if the others' next hook made a collective call.
     Without a bar they are left for later, since that hook may still update a logged metric.
     """
+    if trainer.world_size > 1 and trainer.progress_bar_callback is not None:
+        _ = trainer.callback_metrics
+
+
+def sync_again_at_the_bar(trainer: Trainer, cleanup: ExitStack) -> None:
+    """For what callbacks log between the first sync and the bar's own hook."""
     if trainer.world_size > 1 and (bar := trainer.progress_bar_callback) is not None:
         hook = partial(_sync_and_call, bar.on_train_epoch_end)
         patching.replace(cleanup, bar, "on_train_epoch_end", hook)
 
 
 def _sync_and_call(hook: Callable[..., None], trainer: Trainer, module: Any) -> None:
-    _ = trainer.callback_metrics
+    sync_logged_scores(trainer)
     hook(trainer, module)
 
 
