@@ -40,10 +40,13 @@ def paired_gain(before: Sequence[float], after: Sequence[float]) -> Gain:
 
 
 def pooled(gains: Sequence[Gain]) -> Gain:
-    """The mean of independent measurements of one gain."""
-    widths = (math.log(gain.high / gain.ratio) for gain in gains)
-    mean = statistics.geometric_mean(gain.ratio for gain in gains)
-    return _around(mean, math.hypot(*widths) / len(gains))
+    """The mean of independent measurements. Its range is wider where they disagree."""
+    logs = [math.log(gain.ratio) for gain in gains]
+    width = math.hypot(*(math.log(gain.high / gain.ratio) for gain in gains)) / len(gains)
+    if len(gains) > 1:
+        error = statistics.stdev(logs) / math.sqrt(len(gains))
+        width = max(width, _student_t(len(gains) - 1) * error)
+    return _around(math.exp(statistics.fmean(logs)), width)
 
 
 def _around(ratio: float, log_width: float) -> Gain:

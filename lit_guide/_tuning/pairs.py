@@ -7,7 +7,7 @@ from lit_guide._tuning.lab import Lab, Measurement
 from lit_guide._tuning.protocol import OutOfTime
 from lit_guide._tuning.techniques import Setting
 
-_MOST_PAIRS = 5
+_FEWEST_PAIRS, _MOST_PAIRS = 3, 8
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Outcome:
 
     measurement: Measurement
     pairs: int
-    helps: bool
+    is_clear: bool
 
 
 def measure_in_pairs(
@@ -31,7 +31,7 @@ def measure_in_pairs(
         least: The bar for one pair. Luck evens out over several, so theirs is lower.
         seconds: How long each pair is timed.
     """
-    lowest_bar, outcome = least**0.5, None
+    bar, outcome = least**0.5, None
     found: list[Measurement] = []
     while len(found) < _MOST_PAIRS and lab.clock() + seconds < lab.deadline:
         lab.close()
@@ -40,11 +40,10 @@ def measure_in_pairs(
         except OutOfTime:
             break
         pairs, gain = len(found), pooled([each.gain for each in found])
-        # The mean alone would let one lucky pair decide.
-        wins = sum(each.gain.ratio > lowest_bar and not each.loses_in_total for each in found)
-        bar = max(lowest_bar, least ** (pairs**-0.5))
-        helps = wins >= max(2, 2 * pairs / 3) and gain.low > bar
-        outcome = Outcome(replace(found[-1], gain=gain), pairs, helps)
-        if helps or gain.ratio < (lowest_bar if pairs > 1 else 1):
+        loses_in_total = 2 * sum(each.loses_in_total for each in found) > pairs
+        measurement = replace(found[-1], gain=gain, loses_in_total=loses_in_total)
+        is_clear = pairs >= _FEWEST_PAIRS and gain.low > bar
+        outcome = Outcome(measurement, pairs, is_clear)
+        if is_clear or gain.ratio < (bar if pairs > 1 else 1):
             break
     return outcome

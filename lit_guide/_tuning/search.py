@@ -18,8 +18,6 @@ _SAFE_MARGIN = 1.05
 _NOISY = 1.3
 # Shares of the budget: for the turns of one comparison, and kept back for the confirmation.
 _COMPARISON_SHARE, _RESERVED_SHARE = 1 / 30, 0.15
-# How many of those first shares a small gain gets in each new pair of processes.
-_PAIRS_SHARE = 2
 _WITHIN_NOISE, _NOT_CONFIRMED = "within noise", "not confirmed"
 
 
@@ -149,6 +147,7 @@ class Search:
             again.verdict = "confirmed"
         else:
             row.verdict = _NOT_CONFIRMED
+            self._rule_out([addition], unless_unclear=again)
         return again.helps
 
     def _confirm(self) -> None:
@@ -163,7 +162,14 @@ class Search:
         elif not self._ran_out_of_time:
             for step in self._steps:
                 step.verdict = _NOT_CONFIRMED
+            self._rule_out(self.chosen, unless_unclear=row)
             self.chosen, self.gain, self._steps = (), None, []
+
+    def _rule_out(self, techniques: Sequence[Technique], unless_unclear: Row) -> None:
+        """What crashed or was slower when it was measured again gets no further chance."""
+        if unless_unclear.verdict != _WITHIN_NOISE:
+            for technique in techniques:
+                del self._candidates[technique.family]
 
     def _compile(self, technique: Technique) -> None:
         setting = (*self.chosen, technique)
@@ -197,7 +203,8 @@ class Search:
             if technique not in self.chosen
             and row.verdict in (_WITHIN_NOISE, _NOT_CONFIRMED)
             and _gain(row).ratio > 1
-            and _gain(row).high > self._least
+            # Under heavy noise, more tries would only give luck more chances.
+            and self._least < _gain(row).high < _NOISY * _gain(row).low
         ]
         for technique, _ in sorted(unclear, key=lambda found: -_gain(found[1]).ratio):
             self._measure_in_pairs(technique)
@@ -205,7 +212,7 @@ class Search:
     def _measure_in_pairs(self, technique: Technique) -> None:
         setting, over = (*self.chosen, technique), label(self.chosen)
         self._announce(f"measuring {label(setting)} in new processes")
-        seconds = _PAIRS_SHARE * _COMPARISON_SHARE * self._budget_seconds
+        seconds = _COMPARISON_SHARE * self._budget_seconds
         try:
             outcome = measure_in_pairs(self._lab, setting, self.chosen, self._least, seconds)
         except TrialFailed as failure:
@@ -213,7 +220,8 @@ class Search:
             return
         if outcome is not None:
             name = f"{label(setting)}, {counted(outcome.pairs, 'more time')}"
-            row = Row(name, _WITHIN_NOISE, over, outcome.measurement, helps=outcome.helps)
+            row = Row(name, "", over)
+            _judge(row, outcome.measurement, outcome.is_clear)
             self.rows.append(row)
             if row.helps:
                 self._adopt(technique, row)
@@ -232,20 +240,23 @@ class Search:
         self._ran_out_of_time = False
         seconds = share * _COMPARISON_SHARE * self._budget_seconds
         try:
-            row.measurement = self._lab.compare(setting, over, least, seconds)
+            measurement = self._lab.compare(setting, over, least, seconds)
         except TrialFailed as failure:
             self._ran_out_of_time = isinstance(failure, OutOfTime)
             row.verdict = _verdict(failure)
         else:
-            gain = row.measurement.gain
-            row.helps = gain.low > least
-            row.verdict = "faster" if row.helps else "slower" if gain.high < 1 else _WITHIN_NOISE
-            if row.helps and row.measurement.loses_in_total:
-                row.helps, row.verdict = False, "its rare long steps outweigh the gain"
-            if row.measurement.is_far_slower:
-                row.verdict = f"cut short: it is {1 / gain.ratio:.1f}x slower"
+            _judge(row, measurement, is_clear=measurement.gain.low > least)
         self.rows.append(row)
         return row
+
+
+def _judge(row: Row, measurement: Measurement, is_clear: bool) -> None:
+    row.measurement, row.helps, gain = measurement, is_clear, measurement.gain
+    row.verdict = "faster" if row.helps else "slower" if gain.high < 1 else _WITHIN_NOISE
+    if row.helps and measurement.loses_in_total:
+        row.helps, row.verdict = False, "its rare long steps outweigh the gain"
+    if measurement.is_far_slower:
+        row.verdict = f"cut short: it is {1 / gain.ratio:.1f}x slower"
 
 
 def _verdict(failure: TrialFailed) -> str:

@@ -126,8 +126,8 @@ def test_a_small_gain_is_added_to_what_is_adopted_already():
     machine = Machine({"a": 2, "b": 1.022}, noise=0.02)
     assert machine.search("a", "b") == ["a", "b"]
     assert machine.rows["a + b"].verdict == "within noise"
-    assert machine.rows["a + b, 2 more times"].verdict == "adopted"
-    first, added = (machine.rows[r].measurement.gain for r in ("a, again", "a + b, 2 more times"))
+    assert machine.rows["a + b, 3 more times"].verdict == "adopted"
+    first, added = (machine.rows[r].measurement.gain for r in ("a, again", "a + b, 3 more times"))
     assert machine.gain.ratio == pytest.approx(first.ratio * added.ratio)
 
 
@@ -137,12 +137,32 @@ def test_one_lucky_pair_among_the_later_ones_is_not_enough():
 
     machine = Machine(gains, noise=0.02)
     assert machine.search("a") == []
-    assert machine.rows["a, 5 more times"].verdict == "within noise"
+    assert machine.rows["a, 8 more times"].verdict == "within noise"
 
 
-def test_four_pooled_measurements_halve_the_range():
-    gains = [Gain(ratio, ratio / math.exp(0.04), ratio * math.exp(0.04)) for ratio in (1, 1, 2, 8)]
-    assert (pooled(gains).ratio, pooled(gains).low) == pytest.approx((2, 2 / math.exp(0.02)))
+@pytest.mark.parametrize(("second", "verdict"), [(0.7, "slower"), (0.1, "cut short")])
+def test_what_fails_its_confirmation_gets_no_further_chance(second, verdict):
+    machine = Machine(lambda labels, number: {1: 1.1, 2: second}.get(number, 1.04) ** len(labels))
+    assert machine.search("a") == []
+    assert machine.rows["a, again"].verdict.startswith(verdict)
+
+
+def test_a_later_pair_that_is_slower_says_so():
+    machine = Machine(lambda labels, number: {1: 1.022}.get(number, 0.8) ** len(labels))
+    assert machine.search("a") == []
+    assert machine.rows["a, 1 more time"].verdict == "slower"
+
+
+def test_four_pooled_measurements_that_agree_halve_the_range():
+    gain = pooled([Gain(2, 2 / math.exp(0.04), 2 * math.exp(0.04))] * 4)
+    assert (gain.ratio, gain.low) == pytest.approx((2, 2 / math.exp(0.02)))
+
+
+def test_pooled_measurements_that_disagree_have_scipys_interval():
+    ratios = [1.2, 1, 1.05, 0.98]
+    gain = pooled([Gain(ratio, ratio / 1.001, ratio * 1.001) for ratio in ratios])
+    interval = stats.ttest_1samp([math.log(ratio) for ratio in ratios], 0).confidence_interval()
+    assert (math.log(gain.low), math.log(gain.high)) == pytest.approx(tuple(interval), abs=1e-4)
 
 
 def test_a_gain_no_larger_than_that_between_twins_is_noise():
