@@ -152,7 +152,7 @@ def tuned_args(workload: Workload, compiles: bool) -> tuple[list[str], str]:
             workload.config(epochs=1000 if compiles else 1),
             out,
             techniques=techniques + ["compile"] * compiles,
-            budget=400 if compiles else 100,
+            budget=400 if compiles else 180,
         )
     return [*job_args(workload), f"--config={out}"], " + ".join(found.adopted) or "nothing"
 

@@ -202,7 +202,6 @@ class Search:
             for technique, row in self._candidates.values()
             if technique not in self.chosen
             and row.verdict in (_WITHIN_NOISE, _NOT_CONFIRMED)
-            and _gain(row).ratio > 1
             # Under heavy noise, more tries would only give luck more chances.
             and self._least < _gain(row).high < _NOISY * _gain(row).low
         ]

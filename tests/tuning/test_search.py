@@ -131,6 +131,16 @@ def test_a_small_gain_is_added_to_what_is_adopted_already():
     assert machine.gain.ratio == pytest.approx(first.ratio * added.ratio)
 
 
+def test_an_unlucky_first_pair_that_leaves_room_for_a_gain_is_not_the_last():
+    def gains(labels, number):
+        return {1: 0.99}.get(number, 1.06) ** len(labels)
+
+    machines = [Machine(gains, noise=0.08, seed=seed) for seed in range(30)]
+    found = [(each.search("a"), each.rows["a"].measurement.gain) for each in machines]
+    unlucky = [adopted for adopted, first in found if first.ratio < 1 and first.high > 1.02]
+    assert unlucky.count(["a"]) >= 0.8 * len(unlucky) > 3
+
+
 def test_one_lucky_pair_among_the_later_ones_is_not_enough():
     def gains(labels, number):
         return {1: 1.022, 2: 1.2}.get(number, 1) if labels else 1
