@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from tests.ports import free_port
+
 # Hundreds of short fits each. checks/test_pages.py keeps a pair for every rule in the quick run.
 _SLOW_TOGETHER = (
     *(f"checks/{family}/" for family in ("data", "gradients", "loss", "memory", "mode", "results")),
@@ -47,6 +49,8 @@ def isolated(tmp_path, monkeypatch):
     environment = dict(os.environ)
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "CUBLAS_WORKSPACE_CONFIG"):
         os.environ.pop(name, None)
+    # Lightning's launchers take this in place of a port that the system picks.
+    os.environ["STANDALONE_PORT"] = str(free_port())
     torch.set_num_threads(1)
     # Repeatable, and too large to be taken for a seed that a user chose.
     torch.manual_seed(2**40)

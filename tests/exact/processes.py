@@ -3,12 +3,13 @@
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import traceback
 from contextlib import contextmanager, suppress
 
 import torch
+
+from tests.ports import free_port
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -22,12 +23,6 @@ _CONTEXT.set_forkserver_preload(
     ]
 )
 SECONDS = 120
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _main(function, arguments, variables, folder, rank):

@@ -16,6 +16,7 @@ from tests.exact import processes
 from tests.exact.jobs import differences
 from tests.exact.test_signals import wait_for
 from tests.helpers import process_environment
+from tests.ports import free_port
 
 pytestmark = pytest.mark.slow
 FIT = ["-m", "lit_guide", "fit", "--config", "job.yaml", "--ckpt_path", "last"]
@@ -70,7 +71,7 @@ def test_a_preempted_ddp_job_ends_as_an_unbroken_one_on_two_nodes():
         assert status(second) == 0, processes.output(Path())
 
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={processes.free_port()}"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     nodes = [*FIT, "--trainer.devices=1", "--trainer.num_nodes=2", "--trainer.default_root_dir=b"]
     with (
         launched(*torchrun, "--node-rank=0", *nodes) as one,
