@@ -3,6 +3,8 @@
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from lit_guide._practices import batches, rebuilding
 from lit_guide._practices.accumulation import Accumulation
 from lit_guide._practices.clipping import Clipping
@@ -44,6 +46,13 @@ class ModuleState:
     ) -> StepOutput:
         """Calls the user's `step`, checks what it returned and adds that to the epoch's scores."""
         returned = self.execution.run(type(module).step, module, batch)
+        return self._record(returned, module, batch, stage, loader)
+
+    # Under `torch.compile(module)`, each stage and each new total would be compiled anew.
+    @torch.compiler.disable
+    def _record(
+        self, returned: Any, module: "GuideModule", batch: Any, stage: str, loader: int
+    ) -> StepOutput:
         output = batches.complete_output(returned, batch, module, stage)
         if self.is_filler:
             output = dataclasses.replace(output, count=0)

@@ -1,5 +1,6 @@
 """What the bases spare a Trainer changes nothing that a user sees."""
 
+import copy
 import io
 import pickle
 import re
@@ -129,3 +130,20 @@ def test_a_step_that_sets_an_attribute_still_compiles_to_one_graph():
     module, (inputs, _) = Remembers(mlp(), 3), next(iter(loader(8)))
     torch.compile(module.forward, backend="eager", fullgraph=True)(inputs)
     assert torch.equal(module.features, inputs.tanh())
+
+
+def test_compiling_the_whole_module_compiles_the_network_and_none_of_the_scoring():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append({node.target for node in graph.graph.nodes})
+        return graph.forward
+
+    torch.compiler.reset()
+    network = mlp()
+    modules = [classifier(copy.deepcopy(network), seed=0) for _ in range(2)]
+    compiled = torch.compile(modules[0], backend=backend)
+    trainers = [fit(m, val=loader(16), max_epochs=2) for m in (compiled, modules[1])]
+    # One with gradients, and one without.
+    assert [nn.functional.linear in operations for operations in graphs] == [True, True]
+    assert trainers[0].callback_metrics == trainers[1].callback_metrics
