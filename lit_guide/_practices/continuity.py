@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from lit_guide._practices import carry_over, changes, layer_switches
 from lit_guide._practices.table import Row
@@ -133,7 +134,7 @@ class Continuity:
         self._switch_layers(trainer)
         for callback in trainer.callbacks:
             if isinstance(callback, _REPEATABLE):
-                callback.on_train_epoch_start(trainer, trainer.lightning_module)
+                _start_epoch_again(callback, trainer)
 
     def _collect(self, trainer: Trainer, module: "GuideModule") -> dict[str, Any]:
         self._carried.merge_sums(trainer)
@@ -143,6 +144,17 @@ class Continuity:
         if self._generators_at_exception is not None:
             share["generators"] = self._generators_at_exception
         return share
+
+
+def _start_epoch_again(callback: Callback, trainer: Trainer) -> None:
+    """SWA's extra epoch begins by clearing the BatchNorm statistics, now partly gathered."""
+    module = trainer.lightning_module
+    norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+    gathered = [{name: b.clone() for name, b in norm.named_buffers()} for norm in norms]
+    callback.on_train_epoch_start(trainer, module)
+    for norm, buffers in zip(norms, gathered, strict=True):
+        for name, buffer in norm.named_buffers():
+            buffer.copy_(buffers[name])
 
 
 def _has_stopped(stopper: Any) -> bool:

@@ -18,6 +18,8 @@ from tests.exact.jobs import (
     ask_to_stop,
     assert_same_run,
     crash,
+    differences,
+    outcome,
     preempt,
 )
 
@@ -126,6 +128,19 @@ def test_what_an_epochs_start_has_switched_stays_so(kind, callback, tmp_path):
         job.run(tmp_path / "run", [callback(), AtBatch(number, crash)], ckpt_path="last")
     resumed = job.run(tmp_path / "run", [callback()], ckpt_path="last")
     assert_same_run(resumed, job.run(tmp_path / "unbroken", [callback()]))
+
+
+@pytest.mark.parametrize("stop", [ask_to_stop, crash])
+@pytest.mark.parametrize("numbers", [(19,), (21, 23), (24,)])
+def test_swas_extra_epoch_keeps_the_statistics_gathered_before_a_stop(stop, numbers, tmp_path):
+    job = Job(trainer={"val_check_interval": 2})
+    swa = partial(stock.StochasticWeightAveraging, 0.01, swa_epoch_start=2)
+    for number in numbers:
+        job.run(tmp_path / "run", [swa(), AtBatch(number, stop)], ckpt_path="last")
+    resumed = job.run(tmp_path / "run", [swa()], ckpt_path="last")
+    assert resumed.lightning_module.model[1].num_batches_tracked == 6
+    unbroken = job.run(tmp_path / "unbroken", [swa()])
+    assert differences(*(outcome(run)["weights"] for run in (resumed, unbroken))) == []
 
 
 def test_a_resumed_run_may_start_with_other_layers_frozen(tmp_path):
