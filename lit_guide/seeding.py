@@ -158,6 +158,11 @@ def generators_used(before: tuple[Any, ...], after: tuple[Any, ...]) -> tuple[bo
     return not torch.equal(before[0], after[0]), of_numpy, before[2] != after[2]
 
 
+def digest_of(states: tuple[Any, ...]) -> int:
+    """A number that equal states of torch, NumPy and `random` share, in any process."""
+    return derive(repr((states[0].tolist(), _comparable(states[1]), states[2])))[0]
+
+
 def _comparable(numpy_state: Any) -> Any:
     # Bit generators other than the default give a dict of a few numbers.
     if isinstance(numpy_state, dict):

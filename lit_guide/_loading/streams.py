@@ -15,7 +15,13 @@ from lit_guide._loading.samples import Transform, transformed
 from lit_guide.callbacks._support.errors import InputError
 from lit_guide.callbacks._support.plain import NotPlainError, from_plain, to_plain
 from lit_guide.callbacks._support.searching import Search, is_tensor
-from lit_guide.seeding import generator_states, generators_used, reseed, set_generator_states
+from lit_guide.seeding import (
+    digest_of,
+    generator_states,
+    generators_used,
+    reseed,
+    set_generator_states,
+)
 
 # The shard of a stream that every worker reads whole.
 WHOLE = -1
@@ -31,6 +37,7 @@ class Mark:
         batches: How many it had read in that epoch, this one included.
         state: The stream's own `state_dict`, or None if it offers none.
         batches_in_state: How many that state accounts for. The rest must be read again.
+        opening_draws: A digest of the global generators after the epoch's first batch.
     """
 
     shard: int
@@ -38,6 +45,7 @@ class Mark:
     batches: int
     state: Any = None
     batches_in_state: int = 0
+    opening_draws: int | None = None
 
 
 @dataclass(frozen=True)
@@ -113,6 +121,7 @@ class KeyedBatches(IterableDataset):
         samples, keeper, start_state = self._open(epoch, mark, worker)
         first, done = (0, 0) if mark is None else (mark.batches_in_state, mark.batches)
         states = generator_states()
+        opening_draws = mark.opening_draws if mark is not None and first else None
         draws_throughout = False
         for number in count(first):
             # The stream draws from one unbroken sequence, so a seed that it sets itself holds.
@@ -127,7 +136,11 @@ class KeyedBatches(IterableDataset):
             # A shuffle at the start is drawn again on resuming. Later draws aren't in the stream's
             # state, so only reading from the start brings them back.
             drew = keeper is not None and any(generators_used(earlier, states))
-            draws_throughout |= drew and number > first
+            if keeper is not None and opening_draws is None:
+                opening_draws = digest_of(states)
+            elif drew and not draws_throughout:
+                # A resumed reading's first batch may hold both kinds.
+                draws_throughout = number > first or digest_of(states) != opening_draws
             if number < done or not worker.owns_batch(number):
                 continue
             state = None if draws_throughout or (drew and not number) else _state_of(keeper)
@@ -137,7 +150,7 @@ class KeyedBatches(IterableDataset):
                 # Lightning stops at the length, and the stream's code after its loop must run.
                 with worker:
                     next(samples, None)
-            yield batch, Mark(shard, epoch, number + 1, *held), worker
+            yield batch, Mark(shard, epoch, number + 1, *held, opening_draws), worker
 
     def _open(
         self, epoch: int, mark: Mark | None, worker: "_WatchedWorker"

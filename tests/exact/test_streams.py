@@ -198,6 +198,34 @@ def test_a_stream_whose_state_holds_its_share_loses_no_batch(stop, tmp_path):
     assert_same_run(job.run(tmp_path / "broken", ckpt_path="last"), job.run(tmp_path / "unbroken"))
 
 
+@pytest.mark.parametrize("base", [Counting, Shuffling])
+def test_a_stream_that_first_draws_right_after_a_stop_outlasts_a_second(base, tmp_path):
+    class SeldomNoisy(base):
+        def __iter__(self):
+            for inputs, label in super().__iter__():
+                yield inputs + (random.random() if self.place in (10, 22) else 0), label
+
+    job = Job(data={"train": SeldomNoisy}, trainer={"max_epochs": 1})
+    for number in (3, 5):
+        job.run(tmp_path / "broken", [AtBatch(number, crash)], ckpt_path="last")
+    assert_same_run(job.run(tmp_path / "broken", ckpt_path="last"), job.run(tmp_path / "unbroken"))
+
+
+@pytest.mark.parametrize("is_older_file", [False, True])
+def test_a_shuffled_stream_rereads_nothing_after_a_second_stop(is_older_file, tmp_path):
+    job = Job(data={"train": Shuffling}, trainer={"max_epochs": 1})
+    job.run(tmp_path / "broken", [AtBatch(3, crash)])
+    if is_older_file:
+        saved = torch.load(path := tmp_path / "broken/last.ckpt", weights_only=True)
+        (loader,) = saved["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+        del loader["ranks"][0]["marks"][0]["opening_draws"]
+        torch.save(saved, path)
+    job.run(tmp_path / "broken", [AtBatch(5, crash)], ckpt_path="last")
+    resumed = job.run(tmp_path / "broken", ckpt_path="last")
+    assert len(resumed.datamodule.load("train").read) == 24 - 4 * 4
+    assert_same_run(resumed, job.run(tmp_path / "unbroken"))
+
+
 def resume_in_first_epoch(stream, folder, **data):
     Job(data={"train": stream}).run(folder, [AtBatch(5, crash)])
     return Job(data={"train": stream, **data}).run(folder, ckpt_path="last", max_epochs=1)
