@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from lit_guide.callbacks._guard import layers
 from lit_guide.callbacks._guard.call_site import CallSite, find_call_site
+from lit_guide.callbacks._guard.outside_networks import OutsideNetworks
 from lit_guide.callbacks._guard.resampling import InputMemory
 from lit_guide.callbacks._guard.run import Run
 
@@ -43,10 +44,11 @@ class EvaluationRecorder:
         weighted_layers_run: The ids of the layers with weights that were called.
     """
 
-    def __init__(self, run: Run, evaluation: Evaluation) -> None:
+    def __init__(self, run: Run, evaluation: Evaluation, outside: OutsideNetworks) -> None:
         self.evaluation = evaluation
         self._root = run.module
         self._path = run.path
+        self._outside = outside
         self._inputs = InputMemory()
         self.random_states: dict[int, Tensor] = {}
         self.weighted_layers_run: set[int] = set()
@@ -62,10 +64,11 @@ class EvaluationRecorder:
             return
         if not module.training:
             return
+        self._outside.see_call(module)
         if layers.has_running_statistics(module):
             self._note_train_mode(module)
         elif layers.is_random_in_train_mode(module):
-            if self._path(module) is not None:
+            if self._outside.path(module) is not None:
                 self._note_train_mode(module)
                 self._note_input(module, args)
         elif layers.may_be_random_in_train_mode(module):
@@ -101,7 +104,7 @@ class EvaluationRecorder:
         return bool(found)
 
     def _note_train_mode(self, module: nn.Module) -> None:
-        path, seen = self._path(module), self.evaluation.in_train_mode
+        path, seen = self._outside.path(module), self.evaluation.in_train_mode
         if path is None or path in seen:
             return
         if not seen:
@@ -112,7 +115,7 @@ class EvaluationRecorder:
     def _note_own_randomness(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         named = {id(layer) for layer in self.evaluation.in_train_mode.values()}
         drawn_by_a_child = any(id(part) in named for part in module.modules() if part is not module)
-        if not drawn_by_a_child and self._path(module) is not None:
+        if not drawn_by_a_child and self._outside.path(module) is not None:
             self._note_train_mode(module)
             self._note_input(module, args)
 

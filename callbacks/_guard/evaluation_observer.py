@@ -11,6 +11,7 @@ from typing_extensions import override
 from lit_guide.callbacks._guard.call_site import FRAMEWORK
 from lit_guide.callbacks._guard.evaluation import Evaluation, EvaluationRecorder
 from lit_guide.callbacks._guard.events import Listener, Observer
+from lit_guide.callbacks._guard.outside_networks import OutsideNetworks
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks._support.module_hooks import ModuleHooks
@@ -52,6 +53,7 @@ class EvaluationObserver(Observer):
         super().__init__(run)
         self._root = run.module
         self._process = os.getpid()
+        self._outside = OutsideNetworks(run)
         self._batch: EvaluationRecorder | None = None
         self._by_hook: dict[str, EvaluationRecorder] = {}
         self._followers: list[tuple[Listener, CallHandler, CallHandler]] = []
@@ -101,7 +103,7 @@ class EvaluationObserver(Observer):
         self._hooks.switch_on()
         activity = "validation" if self.run.command == "fit" else self.run.activity
         evaluation = Evaluation(activity, self.run.step, by_hand=False)
-        self._batch = EvaluationRecorder(self.run, evaluation)
+        self._batch = EvaluationRecorder(self.run, evaluation, self._outside)
 
     @override
     def on_eval_batch_end(self, outputs: Any, batch: Any, batch_idx: int, loader: int) -> None:
@@ -152,7 +154,7 @@ class EvaluationObserver(Observer):
             evaluation.precedes_training = hook in _BEFORE_TRAINING or (
                 hook == "on_train_epoch_start" and step == 0
             )
-            self._by_hook[hook] = EvaluationRecorder(self.run, evaluation)
+            self._by_hook[hook] = EvaluationRecorder(self.run, evaluation, self._outside)
         return self._by_hook[hook]
 
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:

@@ -10,11 +10,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._guard.hidden_layers import hidden_layers
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks._support.output import counted
-from lit_guide.callbacks.checks.gradients.hidden_layers import hidden_layers
 from lit_guide.callbacks.checks.gradients.reading import parameters_of
 
 _INITIALIZERS = frozenset({"uniform_", "normal_", "kaiming_uniform_", "fill_", "constant_"})

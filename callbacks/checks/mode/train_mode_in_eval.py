@@ -1,5 +1,6 @@
 """The rule train-mode-in-eval."""
 
+from torch import nn
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.evaluation import Evaluation
@@ -11,6 +12,7 @@ from lit_guide.callbacks.checks.mode.evaluating import (
     severity_of,
     subject,
 )
+from lit_guide.callbacks.finding import Severity
 
 
 class TrainModeInEval(EvaluationCheck):
@@ -18,6 +20,7 @@ class TrainModeInEval(EvaluationCheck):
 
     That covers dropout, RReLU, attention and recurrent layers with dropout, norm layers with
     running statistics, and a layer of your own that reads `self.training` and draws random numbers.
+    The layer may be in a network outside the LightningModule, such as a callback's averaged copy.
 
     Why it matters:
         Dropout makes the scores noisy and too low. BatchNorm scores each batch by its own
@@ -46,7 +49,8 @@ class TrainModeInEval(EvaluationCheck):
     Stays quiet on:
         `p=0`, norm layers without running statistics, passes that feed a backward call, and
         BatchNorm recalibration in a hook (`update_bn`, reset statistics, or a loop that discards
-        its outputs). Monte Carlo dropout gets a hint.
+        its outputs). Monte Carlo dropout gets a hint, as does a hook's single pass through an
+        outside network.
 
     Known false alarms and misses:
         It warns of BatchNorm kept in train mode on purpose in an evaluation step, recalibration
@@ -84,15 +88,25 @@ class TrainModeInEval(EvaluationCheck):
         harm = "Scores are noisy and too low, so the wrong checkpoint may be kept."
         if norms:
             harm = "Scores depend on the batch, and evaluation data leaks into running statistics."
+        fix, severity = self._advice(evaluation, culprits)
         self.report(
             next(iter(culprits)),
             f"{subject(culprits)} ran in train mode during {evaluation.activity}, at step "
             f"{evaluation.step}.\n{harm}{called_at(evaluation.train_mode_site)}",
-            "call eval() before evaluating, and restore each submodule's mode afterwards."
-            if evaluation.by_hand
-            else "remove the call to train(), or restore eval mode before the forward pass.",
+            fix,
             step=evaluation.step,
             cause=evaluation.activity,
             modules=culprits,
-            severity=severity_of(evaluation),
+            severity=severity,
         )
+
+    def _advice(self, evaluation: Evaluation, layers: dict[str, nn.Module]) -> tuple[str, Severity]:
+        severity = severity_of(evaluation)
+        if all(self.run.path(layer) is None for layer in layers.values()):
+            fix = "call eval() on that network: Lightning switches only the module's own layers."
+            # It may be a teacher or a momentum encoder at its work.
+            return fix, "hint" if evaluation.by_hand and not evaluation.looped else severity
+        if evaluation.by_hand:
+            fix = "call eval() before evaluating, and restore each submodule's mode afterwards."
+            return fix, severity
+        return "remove the call to train(), or restore eval mode before the forward pass.", severity

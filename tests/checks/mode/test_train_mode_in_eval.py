@@ -1,5 +1,8 @@
 """The rule train-mode-in-eval: each fault beside its sound twin, and what must stay quiet."""
 
+import copy
+
+import lightning.pytorch as pl
 import pytest
 import torch
 from torch import nn
@@ -203,6 +206,66 @@ def test_monte_carlo_dropout_does_not_excuse_batch_norm():
 
     net = around(nn.Sequential(nn.Dropout(), nn.BatchNorm1d(4)))
     assert findings(Job(net)) == expected(True, "net.1.1")
+
+
+class ScoresItsCopy(pl.Callback):
+    def __init__(self, faulty):
+        self.faulty = faulty
+
+    def on_fit_start(self, trainer, module):
+        self.average = copy.deepcopy(module.net).train(self.faulty)
+
+    def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        module.log("average_loss", functional.cross_entropy(self.average(batch[0]), batch[1]))
+
+
+@twins
+@pytest.mark.parametrize("is_ahead", [True, False])
+@pytest.mark.parametrize("layer", [nn.Dropout, Functional, lambda: nn.BatchNorm1d(4)])
+def test_a_callbacks_copy_of_the_network(layer, is_ahead, faulty):
+    guard, scorer = Guard(select=[RULE]), ScoresItsCopy(faulty)
+    fit(Plain(around(layer())), *([scorer, guard] if is_ahead else [guard, scorer]), max_epochs=2)
+    found = [(f.rule, f.severity, f.where) for f in guard.findings]
+    assert found == expected(faulty, "ScoresItsCopy.average.1")
+    assert all("eval() on that network" in finding.fix for finding in guard.findings)
+
+
+@twins
+def test_a_copy_that_the_module_keeps_in_a_list(faulty):
+    class Job(Plain):
+        def on_fit_start(self):
+            self.copies = [copy.deepcopy(self.net).train(faulty)]
+
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", functional.cross_entropy(self.copies[0](batch[0]), batch[1]))
+
+    assert findings(Job(around(nn.BatchNorm1d(4)))) == expected(faulty, "copies[0].1")
+
+
+@twins
+def test_a_copy_in_a_local_variable(faulty):
+    def score(module):
+        score_by_hand(copy.deepcopy(module), train_mode=faulty)
+
+    assert findings(Plain(), at("on_train_epoch_end", score)) == expected(faulty, "Plain.net.2")
+
+
+def test_outside_networks_that_learn_or_teach_draw_no_warning():
+    outside, inputs = around(nn.Sequential(nn.BatchNorm1d(4), nn.Dropout())), torch.randn(8, 4)
+
+    def learn(module):
+        for _ in range(3):
+            outside(inputs).mean().backward()
+
+    def recalibrate(module):
+        torch.optim.swa_utils.update_bn(loader(), outside)
+
+    teach = torch.no_grad()(lambda module: outside(inputs).mean())
+    assert findings(Plain(), at("on_train_epoch_end", learn)) == []
+    assert findings(Plain(), at("on_train_epoch_end", recalibrate)) == []
+    outside(inputs)
+    taught = findings(Plain(), at("on_train_batch_end", teach))
+    assert [severity for _, severity, _ in taught] == ["hint"]
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """Finds layers that a model holds in plain containers and objects, where torch doesn't look."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from types import ModuleType
 from typing import Any
@@ -18,11 +18,16 @@ _MOST_ITEMS = 256
 _MOST_VALUES_PER_ATTRIBUTE = 1000
 
 
-def hidden_layers(root: nn.Module) -> dict[nn.Module, str]:
-    """Each unregistered module that can be reached, with a path such as "encoder.blocks[0]"."""
+def hidden_layers(root: nn.Module, helpers: Iterable[tuple[str, Any]] = ()) -> dict[nn.Module, str]:
+    """Each unregistered module that can be reached, with a path such as "encoder.blocks[0]".
+
+    Args:
+        root: The model.
+        helpers: Other objects to search, each with its name.
+    """
     found: dict[nn.Module, str] = {}
-    owners = deque(root.named_modules())
-    known = {module for _, module in owners}
+    owners = deque([*root.named_modules(), *helpers])
+    known = set(root.modules())
     while owners:
         path, owner = owners.popleft()
         for name in sorted(vars(owner).keys() - _MODULE_FIELDS):
