@@ -51,12 +51,13 @@ class Job(pl.LightningModule):
         trainer.fit(self)
 
 
-def run_job(build, *guards, **options):
+def run_job(build, *guards, guards_last=False, **options):
     """Returns the trained job and the random state that it left."""
     pl.seed_everything(0, verbose=False)
     job = build()
     options = {"max_epochs": 3, **job.trainer_options(), **options}
-    callbacks = [*guards, *options.pop("callbacks", ())]
+    own = options.pop("callbacks", ())
+    callbacks = [*own, *guards] if guards_last else [*guards, *own]
     saves = any(isinstance(callback, pl.callbacks.Checkpoint) for callback in callbacks)
     job.run(quiet_trainer(callbacks=callbacks, **{"enable_checkpointing": saves, **options}))
     return job, (torch.rand(()).item(), np.random.rand(), random.random())
@@ -69,24 +70,38 @@ def findings_of(build, **options):
     return guard.findings
 
 
+def guarded_runs(build, options):
+    """With the guard ahead of the job's own callbacks and, if there are any, behind them."""
+    for guards_last in (False, True):
+        guard = Guard(raise_on=None)
+        job, draws = run_job(build, guard, guards_last=guards_last, **options)
+        assert not guard.failed_checks
+        yield guard.findings, job, draws
+        # Lightning always puts checkpoints last.
+        own = {**job.trainer_options(), **options}.get("callbacks", ())
+        if all(isinstance(callback, pl.callbacks.Checkpoint) for callback in own):
+            return
+
+
 def assert_named(rule, build, *, severity=None, where="", **options):
     """Returns the rule's one finding, which is no hint unless that is asked for."""
-    found = findings_of(build, **options)
     levels = (severity,) if severity else ("error", "warning")
-    named = [finding for finding in found if finding.rule == rule and finding.severity in levels]
-    assert len(named) == 1, "\n".join(map(str, found)) or "no findings"
-    assert where in f"{named[0].where} {named[0].message}", str(named[0])
-    return named[0]
+    findings = []
+    for found, _, _ in guarded_runs(build, options):
+        named = [f for f in found if f.rule == rule and f.severity in levels]
+        assert len(named) == 1, "\n".join(map(str, found)) or "no findings"
+        assert where in f"{named[0].where} {named[0].message}", str(named[0])
+        findings += named
+    return findings[0]
 
 
 def assert_sound(build, **options):
     """No rule warns, and weights and random state are as without the guard. Returns the hints."""
-    guard = Guard(raise_on=None)
-    guarded, guarded_draws = run_job(build, guard, **options)
-    alarms = [finding for finding in guard.findings if finding.severity != "hint"]
-    assert not alarms, "\n".join(map(str, alarms))
-    assert not guard.failed_checks
+    runs = list(guarded_runs(build, options))
     plain, plain_draws = run_job(build, **options)
-    assert torch.equal(weights(guarded), weights(plain))
-    assert guarded_draws == plain_draws
-    return guard.findings
+    for found, guarded, guarded_draws in runs:
+        alarms = [finding for finding in found if finding.severity != "hint"]
+        assert not alarms, "\n".join(map(str, alarms))
+        assert torch.equal(weights(guarded), weights(plain))
+        assert guarded_draws == plain_draws
+    return runs[0][0]

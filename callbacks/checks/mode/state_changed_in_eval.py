@@ -11,6 +11,7 @@ from lit_guide.callbacks._guard.call_site import find_call_site
 from lit_guide.callbacks._guard.evaluation import Evaluation
 from lit_guide.callbacks._guard.evaluation_observer import EvaluationObserver
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._guard.stand_ins import Tap
 from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.mode.buffer_use import BufferUse
 from lit_guide.callbacks.checks.mode.constraints import Constraints
@@ -80,9 +81,8 @@ class StateChangedInEval(EvaluationCheck):
     Known false alarms and misses:
         It warns of test-time adaptation that is meant to last. It misses a change to a few
         elements of a large tensor, a buffer that only compiled code reads, changes at an
-        evaluation's end or between the passes of a hand-written loop, weights that a callback
-        ahead of the guard swaps in for good, and, in an evaluation of one batch, weights that the
-        training pass writes to as well.
+        evaluation's end or between the passes of a hand-written loop, and, in an evaluation of one
+        batch, weights that the training pass writes to as well.
     """
 
     rule = "state-changed-in-eval"
@@ -102,6 +102,14 @@ class StateChangedInEval(EvaluationCheck):
         self._before_call: tuple[Changes, State] | None = None
         self._swapped_in: State = {}
         self._unproven: dict[str, Changes] = {}
+        self._tap: Tap | None = None
+
+    @override
+    def on_train_start(self) -> None:
+        # By on_eval_start, a callback ahead of the guard may have swapped other weights in.
+        if self._tap is None:
+            loop = self.run.trainer.fit_loop.epoch_loop.val_loop
+            self._tap = Tap(loop, "on_run_start", self._before_validation_hooks)
 
     @override
     def on_train_batch_start(self, batch: Any) -> None:
@@ -130,9 +138,8 @@ class StateChangedInEval(EvaluationCheck):
     def on_eval_start(self) -> None:
         self._settle()
         # The sanity check is where lazy layers and caches are filled.
-        if not self.run.trainer.sanity_checking:
-            self._current = self._inspect(Evaluation(self.run.activity, self.run.step, False))
-            self._after_first_batch = None
+        if self._tap is None and not self.run.trainer.sanity_checking:
+            self._begin(self.run.activity)
 
     @override
     def on_eval_batch_start(self, batch: Any, batch_idx: int, loader: int) -> None:
@@ -173,6 +180,20 @@ class StateChangedInEval(EvaluationCheck):
             # With no second evaluation to tell a cache by, the first must do.
             if self._evaluations[changes.evaluation.activity] == 1 and self._feeds(name, changes):
                 self._report([name], changes)
+
+    @override
+    def close(self) -> None:
+        if self._tap is not None:
+            self._tap.remove()
+
+    def _before_validation_hooks(self) -> None:
+        if self in self.run.checks and not self.run.trainer.sanity_checking:
+            self.run.call(self, self._begin, "validation")
+
+    def _begin(self, activity: str) -> None:
+        self._settle()
+        self._current = self._inspect(Evaluation(activity, self.run.step, by_hand=False))
+        self._after_first_batch = None
 
     def _inspect(self, evaluation: Evaluation) -> Changes | None:
         activity, step = evaluation.activity, self.run.step

@@ -11,11 +11,11 @@ from typing_extensions import override
 
 from lit_guide.callbacks._guard.events import Observer
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._guard.stand_ins import restore
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks._support.module_hooks import is_capturing
 from lit_guide.callbacks.checks.results.monitors import validates_within_epochs
 from lit_guide.callbacks.checks.results.score_keepers import kept_values
-from lit_guide.callbacks.checks.results.stand_ins import restore
 
 EARLIER_CALL = "an earlier Trainer call"
 _MOST_SOURCES = 8

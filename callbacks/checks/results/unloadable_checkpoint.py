@@ -1,16 +1,15 @@
 """The rule unloadable-checkpoint."""
 
 import os
-from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._guard.stand_ins import Tap
 from lit_guide.callbacks.checks.results.monitors import checkpoint_callbacks
 from lit_guide.callbacks.checks.results.safe_loading import refused_values
-from lit_guide.callbacks.checks.results.stand_ins import restore
 
 _LIGHTNING = ("lightning.", "lightning_fabric.", "pytorch_lightning.")
 _TUNERS_FILES = (".lr_find_", ".scale_batch_size_")
@@ -51,7 +50,7 @@ class UnloadableCheckpoint(Check):
     """
 
     rule = "unloadable-checkpoint"
-    _tap: "_Tap | None" = None
+    _tap: "Tap | None" = None
 
     @override
     def on_start(self) -> None:
@@ -63,7 +62,7 @@ class UnloadableCheckpoint(Check):
             self.cannot_run("checkpoints aren't written by torch.save")
             return
         # A callback's hook comes before the module's, and not at all with `save_weights_only`.
-        self._tap = _Tap(strategy, lambda *saved: self.run.call(self, self._on_save, *saved))
+        self._tap = Tap(strategy, "save_checkpoint", self._on_save)
 
     @override
     def on_train_start(self) -> None:
@@ -77,7 +76,7 @@ class UnloadableCheckpoint(Check):
     @override
     def close(self) -> None:
         if self._tap is not None:
-            restore(self.run.trainer.strategy, "save_checkpoint", self._tap)
+            self._tap.remove()
 
     def _is_sure_to_save(self) -> bool:
         trainer = self.run.trainer
@@ -98,9 +97,10 @@ class UnloadableCheckpoint(Check):
         )
         return not all(home.startswith((*_LIGHTNING, "lit_guide.callbacks.")) for home in homes)
 
-    def _on_save(self, checkpoint: dict[str, Any], path: Any) -> None:
-        if self in self.run.checks and not os.path.basename(str(path)).startswith(_TUNERS_FILES):
-            self._judge(checkpoint)
+    def _on_save(self, checkpoint: dict[str, Any], filepath: Any, *_: Any, **__: Any) -> None:
+        is_tuners = os.path.basename(str(filepath)).startswith(_TUNERS_FILES)
+        if self in self.run.checks and not is_tuners:
+            self.run.call(self, self._judge, checkpoint)
 
     def _judge(self, checkpoint: dict[str, Any]) -> None:
         refused = (pair for pair in refused_values(checkpoint) if not self.is_ignored(pair[0]))
@@ -116,21 +116,6 @@ class UnloadableCheckpoint(Check):
             "state_dict), or leave it out with save_hyperparameters(ignore=[...]).",
         )
         self.retire()
-
-
-class _Tap:
-    """Stands in for a strategy's `save_checkpoint`. In a copy of the strategy, it is gone."""
-
-    def __init__(self, strategy: Any, show: Callable[..., None]) -> None:
-        self._strategy, self._show = strategy, show
-        self.__wrapped__, strategy.save_checkpoint = strategy.save_checkpoint, self
-
-    def __call__(self, checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        self._show(checkpoint, filepath)
-        return self.__wrapped__(checkpoint, filepath, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._strategy, "save_checkpoint")
 
 
 def _kind(value: Any) -> str:

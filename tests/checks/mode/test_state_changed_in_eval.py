@@ -1,5 +1,7 @@
 """The rule state-changed-in-eval: each fault beside its sound twin, and what must stay quiet."""
 
+import copy
+import pickle
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -8,8 +10,9 @@ import torch
 from torch import nn
 from torchmetrics import MeanMetric
 
+from lit_guide.callbacks import Guard
 from tests.callbacks.jobs import at
-from tests.checks.jobs import Job, assert_named, assert_sound
+from tests.checks.jobs import Job, assert_named, assert_sound, run_job
 from tests.checks.mode.pieces import ScoresByHand, around, with_callbacks
 from tests.helpers import run_python
 
@@ -121,6 +124,37 @@ class Swaps(pl.Callback):
 
 def test_averaged_weights_that_are_never_swapped_back():
     assert_named(RULE, lambda: with_callbacks(Job(), Swaps("on_validation_start", None)))
+
+
+def test_a_backup_that_shares_the_weights_memory_restores_nothing():
+    class Loads(pl.Callback):
+        def __init__(self, keep):
+            self.keep = keep
+
+        def on_fit_start(self, trainer, module):
+            self.average = copy.deepcopy(module.state_dict())
+
+        def on_validation_start(self, trainer, module):
+            self.backup = self.keep(module.state_dict())
+            module.load_state_dict(self.average)
+
+        def on_validation_end(self, trainer, module):
+            module.load_state_dict(self.backup)
+
+    assert_named(RULE, lambda: with_callbacks(Job(), Loads(dict)), where="net.0.weight")
+    assert_sound(lambda: with_callbacks(Job(), Loads(copy.deepcopy)))
+
+
+class PicklesItsTrainer(Job):
+    def on_train_start(self):
+        loop = pickle.loads(pickle.dumps(self.trainer.fit_loop.epoch_loop.val_loop))
+        self.copy_is_unwrapped = loop.on_run_start.__self__ is loop
+
+
+def test_the_validation_loop_can_be_pickled_in_a_run_and_is_unwrapped_after_it():
+    job, _ = run_job(PicklesItsTrainer, Guard(), Guard(), max_epochs=1)
+    assert job.copy_is_unwrapped
+    assert "on_run_start" not in vars(job.trainer.fit_loop.epoch_loop.val_loop)
 
 
 @pytest.mark.parametrize("is_ahead", [False, True])
