@@ -18,7 +18,7 @@ from lit_guide.callbacks.checks.loss.calls import OutermostCalls
 from lit_guide.callbacks.checks.loss.sample_axis import readings, stacks_samples
 from lit_guide.callbacks.checks.loss.sample_swap import Experiment
 from lit_guide.callbacks.checks.loss.scores import is_normalized
-from lit_guide.callbacks.checks.loss.step_statistics import StepStatistics
+from lit_guide.callbacks.checks.loss.step_mixing import StepMixing
 
 # Models made of these alone need no side pass.
 _CANNOT_MIX = re.compile(
@@ -65,8 +65,10 @@ class BatchMixing(Check):
 
     Known false alarms and misses:
         It warns of other layers that look across the batch on purpose. In the step itself, between
-        module calls, it sees only a softmax over the batch, or scaling by the batch's statistics in
-        evaluation. It misses loaders that state no batch size, scripted modules, forward passes
+        module calls, it sees a softmax over the batch that goes into `nll_loss`, and in evaluation
+        three kinds of input to a layer: one scaled by the batch's statistics, one weighted by a
+        softmax over the batch, and a sequence that `view` has made time-first.
+        It misses loaders that state no batch size, scripted modules, forward passes
         that need their hooks, another rank, an iterator, a file or a queue, and effects below about
         3% when the weights themselves are bfloat16.
     """
@@ -79,7 +81,7 @@ class BatchMixing(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._seen = self.observer(OutermostCalls)
-        self._statistics = self.observer(StepStatistics)
+        self._step = self.observer(StepMixing)
         self._has_named_a_layer = False
         self._tried: set[nn.Module] = set()
         self._round_step = self._round_epoch = 0
@@ -115,7 +117,7 @@ class BatchMixing(Check):
     @override
     def on_traced_eval_end(self, outputs: Any, batch: Any) -> None:
         loaders = None
-        if self._seen.calls or self._statistics.line:
+        if self._seen.calls or self._step.mixing:
             loaders = getattr(self.run.trainer, f"{self.run.eval_split}_dataloaders")
         self._probe(loaders)
 
@@ -137,15 +139,15 @@ class BatchMixing(Check):
         # Whatever was excused in a layer, the step would show the same mistake again.
         if not self._has_named_a_layer:
             self._judge_step(loaders)
-        self._softmax_line = self._statistics.line = ""
+        self._softmax_line, self._step.mixing = "", None
 
     def _judge_step(self, loaders: Any) -> None:
-        if (line := self._statistics.line) and stacks_samples(self.run.module, loaders):
+        if (mixing := self._step.mixing) and stacks_samples(self.run.module, loaders):
             self.report(
-                line,
-                f"A layer's input was scaled by a statistic of its whole batch at {line}, during "
+                mixing.line,
+                f"A layer's input was {mixing.kind.account} at {mixing.line}, during "
                 f"{self.run.activity}, at step {self.run.step}.\n{_WHY}",
-                "use each sample's own statistics, or fixed ones from the training set.",
+                mixing.kind.fix,
             )
         elif line := self._softmax_line:
             self.report(

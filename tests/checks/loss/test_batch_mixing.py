@@ -1,5 +1,6 @@
 """The rule batch-mixing, and the side passes behind it."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -170,6 +171,70 @@ def prepared_in_the_step(prepare, **options):
 )
 def test_batch_statistics_in_the_step_are_named(prepare):
     assert_named(RULE, prepared_in_the_step(prepare), where="test_batch_mixing.py", max_epochs=1)
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x, dim: (x.mean(2, keepdim=True).softmax(dim) * x).sum(1),
+        lambda x, dim: torch.bmm(F.softmax(x[..., :1], dim=dim).transpose(1, 2), x).squeeze(1),
+        lambda x, dim: torch.einsum("bt,btf->bf", torch.softmax(x[..., 0], dim - 2), x),
+        lambda x, dim: F.normalize(x, dim=dim).mean(1),
+        lambda x, dim: (x / x.abs().sum(dim, keepdim=True)).amax(1),
+    ],
+    ids=["sum", "bmm", "einsum", "norm", "share"],
+)
+def test_weights_taken_over_the_batch_in_the_step_are_named(pool):
+    faulty, sound = (prepared_in_the_step(partial(pool, dim=d), shape=(5, 4)) for d in (0, 1))
+    assert_named(RULE, faulty, where="test_batch_mixing.py", max_epochs=1)
+    assert_sound(sound, max_epochs=1)
+
+
+@pytest.mark.parametrize(
+    "layer", [lambda: nn.GRU(4, 4), lambda: nn.TransformerEncoderLayer(4, 2, 8)]
+)
+def test_a_view_in_place_of_a_transpose_in_the_step_is_named(layer):
+    class Turns(Scored):
+        def __init__(self, turn):
+            super().__init__(shape=(5, 4))
+            self.encoder, self.turn = layer(), turn
+
+        def loss(self, batch):
+            states = self.encoder(self.turn(batch[0]) + 1)
+            states = states[0] if isinstance(states, tuple) else states
+            return F.cross_entropy(self.net(states[-1]), batch[1])
+
+    finding = assert_named(RULE, lambda: Turns(lambda x: x.view(5, -1, 4)), max_epochs=1)
+    assert "transpose(0, 1)" in finding.fix
+    assert_sound(lambda: Turns(lambda x: x.transpose(0, 1)), max_epochs=1)
+
+
+class UndoesItsView(Scored):
+    def loss(self, batch):
+        scores = self.net(batch[0].view(5, 8, 4)).view(8, 5, 3)
+        return F.cross_entropy(scores.mean(1), batch[1])
+
+
+class PoolsABag(Scored):
+    def loss(self, batch):
+        instances = batch[0].mean(1)
+        bag = instances[:, :1].softmax(0).transpose(0, 1) @ instances
+        return F.cross_entropy(self.net(bag), batch[1][:1])
+
+
+class WeighsAsManyBranchesAsSamples(Scored):
+    def __init__(self, shape):
+        super().__init__(shape=shape)
+        self.shares = nn.Parameter(torch.randn(8, 1, 1))
+
+    def loss(self, batch):
+        branches = torch.stack([batch[0].mean(1) * scale for scale in range(8)])
+        return F.cross_entropy(self.net((self.shares.softmax(0) * branches).sum(0)), batch[1])
+
+
+@pytest.mark.parametrize("kind", [UndoesItsView, PoolsABag, WeighsAsManyBranchesAsSamples])
+def test_views_and_softmaxes_in_the_step_that_mix_no_outputs_are_quiet(kind):
+    assert_sound(lambda: kind(shape=(5, 4)), max_epochs=1)
 
 
 def test_batch_statistics_are_named_with_our_data_module_too():
