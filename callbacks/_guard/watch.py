@@ -84,6 +84,8 @@ class Watch:
         if run.unannounced:
             self._announce_if_alone()
         run.batch = None
+        if run.is_distributed and self._stops and not run.module.automatic_optimization:
+            self._stop_at_an_error()
         if trainer.accumulate_grad_batches == 1 or not internals.is_accumulating(trainer):
             self._schedule.finish_step(self._max_steps - run.step if self._max_steps > 0 else -1)
             if run.is_probed:
@@ -163,14 +165,23 @@ class Watch:
         run = self.run
         if not self._stops:
             return
-        has_error = any(finding.severity == "error" for finding, _ in run.unannounced)
         # Only Lightning's own step is sure to be taken by every rank.
         is_lightnings = run.module.automatic_optimization and optimizer in run.trainer.optimizers
-        if (
-            self.run.is_distributed
-            and is_lightnings
-            and (has_error := ranks.any_rank(run, has_error))
-        ):
-            ranks.pool_findings(run)
+        if is_lightnings or not run.is_distributed:
+            self._stop_at_an_error()
+        elif self._has_error():
+            # The weights are spared, and the rank goes on to where it can tell the others.
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+
+    def _stop_at_an_error(self) -> None:
+        """With other ranks, all must call it, and one's error stops them all."""
+        has_error = self._has_error()
+        if self.run.is_distributed and (has_error := ranks.any_rank(self.run, has_error)):
+            ranks.pool_findings(self.run)
         if has_error:
             self.announce()
+
+    def _has_error(self) -> bool:
+        return any(finding.severity == "error" for finding, _ in self.run.unannounced)

@@ -49,6 +49,19 @@ class PoisonedOnOneRank(Job):
         if self.global_rank == 1 and self.global_step == 6:
             self.net[0].weight.grad.fill_(torch.nan)
 
+class PoisonedInAManualStep(Job):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch))
+        # No probe follows this step, so the ranks have no meeting there.
+        if self.global_rank == 1 and self.global_step == 6:
+            self.net[0].weight.grad.fill_(torch.nan)
+        self.optimizers().step()
+
 class DropoutOnOneRank(Job):
     def on_validation_start(self):
         self.train(self.global_rank == 1 and self.current_epoch == 1)
@@ -57,7 +70,7 @@ class BrokenCheckOnOneRank(Job):
     def prepare_data(self):
         RanksOutOfSync.share = lambda check: 1 / 0
 
-for job in (PoisonedOnOneRank, DropoutOnOneRank, BrokenCheckOnOneRank):
+for job in (PoisonedOnOneRank, PoisonedInAManualStep, DropoutOnOneRank, BrokenCheckOnOneRank):
     guard = Guard(raise_on="warning")
     try:
         run_job(job, guard, Outcome(guard), devices=2, strategy="ddp_fork")
@@ -74,6 +87,7 @@ def test_what_happens_on_one_rank_ends_both_alike():
         return [json.loads(Path(f"{job}{rank}.json").read_text()) for rank in (0, 1)]
 
     assert outcomes("PoisonedOnOneRank") == [["non-finite", 6, True, []]] * 2
+    assert outcomes("PoisonedInAManualStep") == [["non-finite", 7, True, []]] * 2
     assert outcomes("DropoutOnOneRank") == [["train-mode-in-eval", 8, True, []]] * 2
     assert outcomes("BrokenCheckOnOneRank") == [
         [None, 12, True, ["ranks-out-of-sync"]],
