@@ -140,6 +140,10 @@ class Repeated(Job):
             trainer.fit_loop.max_epochs = epochs
             trainer.fit(self)
             trainer.validate(self, verbose=False)
+            trainer.test(self, self.val_dataloader(), verbose=False)
+
+    def test_step(self, batch, batch_idx):
+        self.log("test_loss", self.loss(batch))
 
 
 class Tuned(Job):
