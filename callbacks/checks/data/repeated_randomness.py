@@ -47,7 +47,9 @@ class RepeatedRandomness(Check):
 
     Stays quiet on:
         Data without augmentation, generators used only to build a dataset, and synthetic samples
-        that are made from their index. Ranks that only share dropout masks get a hint.
+        that are made from their index. Ranks that only share dropout masks get a hint. Ranks
+        with one seed and no loader workers do augment alike, also after `seed_everything`, and
+        that draws the warning.
 
     Known false alarms and misses:
         It warns of training noise that is fixed per sample on purpose. Where a dataset's code may

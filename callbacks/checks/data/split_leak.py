@@ -58,8 +58,9 @@ class SplitLeak(Check):
         loader of training samples beside a clean one gets a hint, as does Lightning's demo data.
 
     Known false alarms and misses:
-        It warns when a model splits its batches by itself. It misses near copies, such as
-        overlapping windows, and copies that are read from disk and then augmented, unless both
+        It warns when a model splits its batches by itself, and when `validate` or `test` is given
+        only the training set to score. It misses near copies, such as overlapping windows,
+        and copies that are read from disk and then augmented, unless both
         sides index the same list of files. A table of 32 or more prototypes counts as copies.
     """
 
