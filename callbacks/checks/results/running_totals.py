@@ -19,6 +19,7 @@ from lit_guide.callbacks.checks.results.monitors import as_number
 from lit_guide.callbacks.checks.results.score_keepers import is_meant_to_last, kept_values, owners
 
 _CLOSING_HOOKS = {"training": "on_train_epoch_end", "testing": "on_test_epoch_end"}
+_EDITS = ("clear", "append", "extend", "pop")
 _NUMBERS = (int, float, np.number, Tensor)
 # "runtime" is a clock, and "sentiment" isn't.
 _CLOCKS = re.compile(r"(?<!en)time|elapsed|seconds|duration")
@@ -186,8 +187,11 @@ def _instructions(kind: type, method: Callable[..., Any], depth: int) -> Iterato
 
 
 def _takes_all(steps: list[dis.Instruction], index: int) -> bool:
-    """Whether the attribute that is loaded here is more than measured, sliced or indexed."""
-    if steps[index - 2].argval == "len":
+    """Whether the attribute that is loaded here is more than measured, edited or sliced."""
+    following = steps[index + 1]
+    is_edited = following.opname.startswith("LOAD_") and following.argval in _EDITS
+    is_tested = following.opname.startswith(("TO_BOOL", "UNARY_NOT", "POP_JUMP"))
+    if steps[index - 2].argval == "len" or is_edited or is_tested:
         return False
     line = steps[index + 1 : index + 8]
     end = next((i for i, step in enumerate(line) if step.opname.startswith("STORE")), len(line))

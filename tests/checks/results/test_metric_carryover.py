@@ -283,6 +283,16 @@ class CountersAndHistories(Twin):
         self.log_dict({"samples": float(self.samples), "lowest": min(self.losses)})
 
 
+class KeepsHistoryOnRequest(CountersAndHistories):
+    keeps_history = True
+
+    def on_validation_epoch_end(self):
+        if self.val_losses:
+            self.log("val_loss", self.val_losses[-1])
+        if not self.keeps_history:
+            self.val_losses.clear()
+
+
 class CopiedMidRun(NeverReset):
     def on_train_epoch_end(self):
         for twin in (copy.deepcopy(self.score), pickle.loads(pickle.dumps(self.score))):
@@ -291,7 +301,15 @@ class CopiedMidRun(NeverReset):
 
 
 @pytest.mark.parametrize(
-    "job", [BestSoFar, BatchValuesOnly, Windows, CountersAndHistories, CopiedMidRun]
+    "job",
+    [
+        BestSoFar,
+        BatchValuesOnly,
+        Windows,
+        CountersAndHistories,
+        KeepsHistoryOnRequest,
+        CopiedMidRun,
+    ],
 )
 def test_state_that_is_meant_to_last_is_sound(job):
     assert_sound(job)
