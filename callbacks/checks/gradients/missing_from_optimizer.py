@@ -57,7 +57,7 @@ class MissingFromOptimizer(LedgerCheck):
         self.report(
             layers[0],
             f"No optimizer holds {shortlist([entry.name for entry in missing])}, after "
-            f"{self.ledger.steps} steps with gradients.\n"
+            f"{self.ledger.steps - missing[0].since} steps with gradients.\n"
             "These weights stay as they began, while the rest of the model learns around them.",
             "pass them to the optimizer, with add_param_group() if they are made or unfrozen "
             "later. To freeze them, call requires_grad_(False).",

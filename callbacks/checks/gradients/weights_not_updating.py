@@ -77,7 +77,8 @@ class WeightsNotUpdating(LedgerCheck):
     Stays quiet on:
         A warm-up from zero, optimizers that take turns, steps that a loss scaler skips at the
         start, and a bias whose gradient is only rounding noise. A part whose gradients are cleared
-        by hand while the rest learns gets a hint.
+        by hand while the rest learns gets a hint. So does a half-precision weight whose updates
+        round away while its layer's bias moves.
 
     Known false alarms and misses:
         It warns of a part that is frozen with a learning rate of 0, and of an optimizer whose turn
@@ -153,8 +154,10 @@ class WeightsNotUpdating(LedgerCheck):
             if cause.is_certain or layer_of(entry.name) not in moving_layers:
                 may_be_meant = cause is _CLEARED and optimizer in working
                 by_cause.setdefault((cause, may_be_meant), []).append(entry)
-        for (cause, may_be_meant), stuck in by_cause.items():
-            self._report(stuck, cause, str(self.ledger.steps), is_hint=may_be_meant)
+            elif cause is not _CLEARED and _is_half_precision_weight(entry):
+                by_cause.setdefault((cause, True), []).append(entry)
+        for (cause, is_hint), stuck in by_cause.items():
+            self._report(stuck, cause, str(self.ledger.steps - stuck[0].since), is_hint)
 
     def _is_still(self) -> bool:
         return bool(self._fingerprints) and self.ledger.epochs > self._still_since[0]
@@ -184,9 +187,10 @@ class WeightsNotUpdating(LedgerCheck):
         if not (stuck := [entry for entry in stuck if not _holds_nan(entry.parameter)]):
             return
         layers = layers_of(stuck)
+        names = [entry.name for entry in stuck] if is_hint else layers
         self.report(
             layers[0],
-            f"{shortlist(layers)} got gradients but didn't change in {span} steps.\n"
+            f"{shortlist(names)} got gradients but didn't change in {span} steps.\n"
             f"{cause.account}, so these weights learn nothing.",
             cause.fix,
             modules=layers,
@@ -197,6 +201,11 @@ class WeightsNotUpdating(LedgerCheck):
 def _rate(group: dict[str, Any]) -> float:
     """Optimizers that choose their own step size, like Adafactor, may hold None."""
     return float(group.get("lr") or 0)
+
+
+def _is_half_precision_weight(entry: Entry) -> bool:
+    """A norm's gain starts at 1, where usual steps round away, while its bias moves off 0."""
+    return entry.parameter.element_size() == 2 and not entry.name.endswith("bias")
 
 
 def _holds_nan(parameter: Tensor) -> bool:

@@ -4,7 +4,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from tests.checks.gradients.optimizing import Gan, Manual, fp16, varied
-from tests.checks.jobs import Job, assert_sound, findings_of
+from tests.checks.jobs import Job, assert_sound, findings_of, run_job
 from tests.helpers import mlp
 
 
@@ -64,6 +64,20 @@ SOUND = {
 @pytest.mark.parametrize("kind", SOUND)
 def test_weights_that_move_in_their_own_time_are_quiet(kind):
     assert_sound(SOUND[kind])
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed"])
+def test_a_norms_gain_that_half_precision_holds_at_one_gets_a_hint(precision):
+    def build():
+        job = varied(Job, configure_optimizers=lambda self: torch.optim.Adam(self.parameters()))()
+        job.net.insert(1, nn.LayerNorm(8))
+        return job
+
+    is_stuck = bool((run_job(build, precision=precision)[0].net[1].weight == 1).all())
+    assert is_stuck == (precision == "bf16-true")
+    hints = assert_sound(build, precision=precision)
+    said = [hint.message for hint in hints if hint.rule == "weights-not-updating"]
+    assert ["net.1.weight" in text and "rounded away" in text for text in said] == [True] * is_stuck
 
 
 def test_a_run_that_ends_within_its_warm_up_is_quiet():
