@@ -125,15 +125,20 @@ class AugmentedEval(Check):
         is_made_up = len(reading.forms) == 1 and not ingredients_of(reading.loader).has_samples
         is_task = len(changed) > 1 or has_clean_copy or not is_input or is_made_up
         name = structure.name_of(reading.loader)
+        fix = (
+            "give evaluation a dataset without random transforms. The parts of a random_split "
+            "share one dataset, and so its transform."
+        )
+        if is_task:
+            fix = "if the noise is the task, seed it by the sample's index in evaluation."
+        elif self._has_transfer_hook() and not ingredients_of(reading.loader).may_draw:
+            fix = "in the batch transfer hooks, augment only `if self.trainer.training:`."
         self.report(
             name,
             f"The same samples of {name} differ in {path} between two reads for "
             f"{self.run.activity}, at step {self.run.step}.\n"
             "Scores move with the random draws, so they can't be compared between epochs or runs.",
-            "if the noise is the task, seed it by the sample's index in evaluation."
-            if is_task
-            else "give evaluation a dataset without random transforms. The parts of a "
-            "random_split share one dataset, and so its transform.",
+            fix,
             severity="hint" if is_task or is_unclear else None,
         )
 

@@ -42,7 +42,7 @@ def test_a_transfer_hook_that_starts_to_augment_late_is_named():
         def augments(self):
             return self.trainer.training
 
-    assert_named(RULE, Always, max_epochs=7)
+    assert "batch transfer hooks" in assert_named(RULE, Always, max_epochs=7).fix
     assert_sound(InTraining)
 
 
