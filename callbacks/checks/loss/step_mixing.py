@@ -17,6 +17,7 @@ from lit_guide.callbacks.checks.loss.graph import names
 _REDUCTIONS = names("mean std var min max amin amax median sum")
 _SCALINGS = names("sub __sub__ sub_ __isub__ div __truediv__ div_ __itruediv__")
 _RESHAPES = names("view reshape")
+_PICKS = names("__getitem__ select unbind")
 _KEEPS = names(
     "add __add__ __radd__ mul __mul__ __rmul__ sqrt clamp clamp_min relu tanh float to detach "
     "flatten unsqueeze squeeze contiguous expand expand_as"
@@ -25,6 +26,7 @@ _KEEPS = names(
 _COMBINES = names("matmul __matmul__ bmm einsum cat transpose permute")
 # Each with the position of its `dim`.
 _NORMALIZES = {"softmax": 1, "log_softmax": 1, "normalize": 2}
+_FOLLOWED = _REDUCTIONS.union(_SCALINGS, _RESHAPES, _KEEPS, _COMBINES, _NORMALIZES)
 _READS_SEQUENCES = (
     nn.RNNBase,
     nn.MultiheadAttention,
@@ -68,22 +70,36 @@ class StepMixing(Observer):
         mixing: Set once mixed samples have gone into a layer with weights.
     """
 
-    operations = _REDUCTIONS.union(_SCALINGS, _RESHAPES, _KEEPS, _COMBINES, _NORMALIZES)
-
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.mixing: Mixing | None = None
         self._seen = run.observer(OutermostCalls)
+        # Weights, adjacency matrices and single samples may be as long as the batch by chance.
+        self._from_batch = WeakIdKeyDictionary()
         self._statistics = WeakIdKeyDictionary()
         self._mixed = WeakIdKeyDictionary()
 
+    @property
+    @override
+    def operations(self) -> frozenset[str] | None:  # type: ignore[override]
+        return frozenset() if self.run.activity == "training" else None
+
+    @override
+    def on_traced_eval_start(self, batch: Any) -> None:
+        self._from_batch = WeakIdKeyDictionary()
+        self._note_from_batch(batch)
+
     @override
     def on_operation(self, operation: Operation) -> None:
-        if self.run.activity == "training" or self._seen.is_in_call:
+        if self._seen.is_in_call:
             return
         result, values = operation.result, list(named_tensors(operation.args).values())
-        result = result[0] if isinstance(result, tuple) else result
-        if not values or not isinstance(result, Tensor):
+        if not any(value in self._from_batch for value in values):
+            return
+        if not (_picks_along_first(operation) and self._holds_samples(values[0])):
+            self._note_from_batch(result)
+        result = result[0] if isinstance(result, tuple) and result else result
+        if operation.name not in _FOLLOWED or not isinstance(result, Tensor):
             return
         if self._is_statistic(operation, values):
             self._statistics[result] = True
@@ -99,10 +115,21 @@ class StepMixing(Observer):
             mixing = self._mixed[args[0]]
             # A loss or a metric may standardize its batch, and so may a frozen feature extractor.
             learns = any(weight.requires_grad for weight in module.parameters())
-            # A layer that treats each place alone takes no harm, if the view is undone later.
-            is_harmed = mixing.kind is not _RESHAPED or isinstance(module, _READS_SEQUENCES)
+            # For other layers the view may cut windows, or be undone later.
+            is_harmed = mixing.kind is not _RESHAPED or _reads_time_first(module)
             if learns and is_harmed and not module.training:
                 self.mixing = mixing
+
+    @override
+    def on_module_end(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if self.run.activity != "training" and not self._seen.is_in_call:
+            inputs = named_tensors((args, kwargs)).values()
+            if any(value in self._from_batch for value in inputs):
+                self._note_from_batch(output)
+
+    def _note_from_batch(self, nest: Any) -> None:
+        for tensor in named_tensors(nest).values():
+            self._from_batch[tensor] = True
 
     def _is_statistic(self, operation: Operation, values: list[Tensor]) -> bool:
         if all(value in self._statistics for value in values):
@@ -132,13 +159,28 @@ class StepMixing(Observer):
         return kind if kind and self._holds_samples(first) else None
 
     def _holds_samples(self, values: Tensor) -> bool:
-        if not is_dense(values) or values.ndim < 2 or len(values) < 2:
-            return False
-        if isinstance(values, nn.Parameter):
+        is_ours = values in self._from_batch and is_dense(values)
+        if not is_ours or values.ndim < 2 or len(values) < 2:
             return False
         fields = [field for field in named_tensors(self._seen.batch).values() if is_dense(field)]
         is_clear = self._seen.keeps_layout or values.shape[1] != len(values)
         return is_clear and {len(field) for field in fields if field.ndim} == {len(values)}
+
+
+def _reads_time_first(layer: nn.Module) -> bool:
+    return (
+        isinstance(layer, _READS_SEQUENCES) and not getattr(layer, "self_attn", layer).batch_first
+    )
+
+
+def _picks_along_first(operation: Operation) -> bool:
+    if operation.name not in _PICKS:
+        return False
+    if operation.name != "__getitem__":
+        return operation.argument(1, "dim", 0) == 0
+    index = operation.args[1]
+    index = index[0] if isinstance(index, tuple) and index else index
+    return isinstance(index, int) or (isinstance(index, Tensor) and not index.ndim)
 
 
 def _includes_first(dim: Any, values: Tensor) -> bool:

@@ -237,6 +237,59 @@ def test_views_and_softmaxes_in_the_step_that_mix_no_outputs_are_quiet(kind):
     assert_sound(lambda: kind(shape=(5, 4)), max_epochs=1)
 
 
+def test_windows_as_long_as_the_batch_are_quiet():
+    class Windows(Scored):
+        def __init__(self):
+            super().__init__(shape=(24, 4))
+            self.encoder = nn.GRU(4, 4, batch_first=True)
+
+        def loss(self, batch):
+            last = self.encoder(batch[0].reshape(-1, 8, 4))[0][:, -1]
+            return F.cross_entropy(self.net(last.reshape(8, 3, 4).mean(1)), batch[1])
+
+    assert_sound(Windows, max_epochs=1)
+
+
+@pytest.mark.parametrize("samples", [iter, lambda x: (x[i] for i in range(len(x)))])
+def test_a_loop_over_samples_with_as_many_steps_is_quiet(samples):
+    class Loops(Scored):
+        def loss(self, batch):
+            scores = [self.net(one.softmax(0) * one).sum(0) for one in samples(batch[0])]
+            return F.cross_entropy(torch.stack(scores), batch[1])
+
+    assert_sound(lambda: Loops(shape=(8, 4)), max_epochs=1)
+
+
+def test_a_softmax_over_the_batch_between_two_layers_is_named():
+    class Attends(Scored):
+        def __init__(self, dim):
+            super().__init__(shape=(5, 4))
+            self.encoder, self.dim = nn.GRU(4, 4, batch_first=True), dim
+
+        def loss(self, batch):
+            states, _ = self.encoder(batch[0].sin())
+            pooled = (states.softmax(self.dim) * states).sum(1)
+            return F.cross_entropy(self.net(pooled), batch[1])
+
+    assert_named(RULE, lambda: Attends(0), where="test_batch_mixing.py", max_epochs=1)
+    assert_sound(lambda: Attends(1), max_epochs=1)
+
+
+EDGES = torch.eye(8).roll(1, 0) + 0.1
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x: ((EDGES / EDGES.sum(0)) @ x).mean(1),
+        lambda x: (F.normalize(EDGES.t(), p=1, dim=0) @ x).mean(1),
+    ],
+    ids=["adjacency", "normalized"],
+)
+def test_tensors_that_are_as_long_as_the_batch_by_chance_are_quiet(pool):
+    assert_sound(prepared_in_the_step(pool, shape=(8, 4)), max_epochs=1)
+
+
 def test_batch_statistics_are_named_with_our_data_module_too():
     def build():
         job = prepared_in_the_step(lambda x: x - x.mean(0))()
