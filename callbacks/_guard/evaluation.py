@@ -1,5 +1,6 @@
 """Records the forward passes that run outside the training step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +35,8 @@ class Evaluation:
     built_graph: dict[str, nn.Module] = field(default_factory=dict)
     graph_site: CallSite | None = None
     used_graph: bool = False
+    # The same record of train mode for networks outside the LightningModule, if any ran in it.
+    outside: "Evaluation | None" = None
 
 
 class EvaluationRecorder:
@@ -49,35 +52,36 @@ class EvaluationRecorder:
         self._root = run.module
         self._path = run.path
         self._outside = outside
-        self._inputs = InputMemory()
+        self._own = _ModeNotes(evaluation, run.path)
+        self._of_outside: _ModeNotes | None = None
         self.random_states: dict[int, Tensor] = {}
         self.weighted_layers_run: set[int] = set()
 
     def before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         is_wrapper = "_orig_mod" in module._modules
+        is_repeat = id(module) in self.weighted_layers_run
         if module._parameters or is_wrapper:
-            self.evaluation.looped |= id(module) in self.weighted_layers_run
+            self.evaluation.looped |= is_repeat
             self.weighted_layers_run.add(id(module))
         if is_wrapper:
             if self._note_hidden_layers(module):
-                self._note_input(module, args)
+                self._own.input(module, args)
             return
         if not module.training:
             return
-        self._outside.see_call(module)
+        notes = self._notes_for(module)
+        notes.evaluation.looped |= is_repeat
         if layers.has_running_statistics(module):
-            self._note_train_mode(module)
+            notes.train_mode(module)
         elif layers.is_random_in_train_mode(module):
-            if self._outside.path(module) is not None:
-                self._note_train_mode(module)
-                self._note_input(module, args)
+            notes.random_layer(module, args)
         elif layers.may_be_random_in_train_mode(module):
             self.random_states[id(module)] = random_state(self._root.device)
 
     def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         state = self.random_states.pop(id(module), None)
         if state is not None and not torch.equal(state, random_state(self._root.device)):
-            self._note_own_randomness(module, args)
+            self._notes_for(module).own_randomness(module, args)
         if torch.is_grad_enabled():
             self._note_graph(module, output)
 
@@ -100,28 +104,17 @@ class EvaluationRecorder:
             and (layers.has_running_statistics(layer) or layers.is_random_in_train_mode(layer))
         ]
         for layer in found:
-            self._note_train_mode(layer)
+            self._own.train_mode(layer)
         return bool(found)
 
-    def _note_train_mode(self, module: nn.Module) -> None:
-        path, seen = self._outside.path(module), self.evaluation.in_train_mode
-        if path is None or path in seen:
-            return
-        if not seen:
-            self.evaluation.train_mode_site = find_call_site()
-        seen[path] = module
-        self.evaluation.restarted_statistics |= layers.statistics_were_restarted(module)
-
-    def _note_own_randomness(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        named = {id(layer) for layer in self.evaluation.in_train_mode.values()}
-        drawn_by_a_child = any(id(part) in named for part in module.modules() if part is not module)
-        if not drawn_by_a_child and self._outside.path(module) is not None:
-            self._note_train_mode(module)
-            self._note_input(module, args)
-
-    def _note_input(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if not self.evaluation.resampled:
-            self.evaluation.resampled = self._inputs.is_repeat(module, args)
+    def _notes_for(self, module: nn.Module) -> "_ModeNotes":
+        if not self._outside.includes(module):
+            return self._own
+        if self._of_outside is None:
+            own = self.evaluation
+            own.outside = Evaluation(own.activity, own.step, own.by_hand, own.precedes_training)
+            self._of_outside = _ModeNotes(own.outside, self._outside.path)
+        return self._of_outside
 
     def _note_graph(self, module: nn.Module, output: Any) -> None:
         results = [
@@ -144,6 +137,38 @@ class EvaluationRecorder:
         # Moved to the end, so that the outermost module comes last.
         evaluation.built_graph.pop(path, None)
         evaluation.built_graph[path] = module
+
+
+class _ModeNotes:
+    """Writes down layers that ran in train mode, of those that `path` has a name for."""
+
+    def __init__(self, evaluation: Evaluation, path: Callable[[nn.Module], str | None]) -> None:
+        self.evaluation = evaluation
+        self._path = path
+        self._inputs = InputMemory()
+
+    def train_mode(self, module: nn.Module) -> None:
+        path, seen = self._path(module), self.evaluation.in_train_mode
+        if path is None or path in seen:
+            return
+        if not seen:
+            self.evaluation.train_mode_site = find_call_site()
+        seen[path] = module
+        self.evaluation.restarted_statistics |= layers.statistics_were_restarted(module)
+
+    def random_layer(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if self._path(module) is not None:
+            self.train_mode(module)
+            self.input(module, args)
+
+    def own_randomness(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        named = {id(layer) for layer in self.evaluation.in_train_mode.values()}
+        if not any(id(part) in named for part in module.modules() if part is not module):
+            self.random_layer(module, args)
+
+    def input(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if not self.evaluation.resampled:
+            self.evaluation.resampled = self._inputs.is_repeat(module, args)
 
 
 def random_state(device: torch.device) -> Tensor:

@@ -1,6 +1,5 @@
 """The rule train-mode-in-eval."""
 
-from torch import nn
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.evaluation import Evaluation
@@ -13,6 +12,10 @@ from lit_guide.callbacks.checks.mode.evaluating import (
     subject,
 )
 from lit_guide.callbacks.finding import Severity
+
+_IN_A_STEP = "remove the call to train(), or restore eval mode before the forward pass."
+_BY_HAND = "call eval() before evaluating, and restore each submodule's mode afterwards."
+_OUTSIDE = "call eval() on that network: Lightning switches only the module's own layers."
 
 
 class TrainModeInEval(EvaluationCheck):
@@ -49,8 +52,8 @@ class TrainModeInEval(EvaluationCheck):
     Stays quiet on:
         `p=0`, norm layers without running statistics, passes that feed a backward call, and
         BatchNorm recalibration in a hook (`update_bn`, reset statistics, or a loop that discards
-        its outputs). Monte Carlo dropout gets a hint, as does a hook's single pass through an
-        outside network.
+        its outputs). Monte Carlo dropout gets a hint, as does an outside network that a hook runs
+        just once, or around a training batch.
 
     Known false alarms and misses:
         It warns of BatchNorm kept in train mode on purpose in an evaluation step, recalibration
@@ -65,11 +68,20 @@ class TrainModeInEval(EvaluationCheck):
 
     @override
     def on_evaluation(self, evaluation: Evaluation) -> None:
-        if not evaluation.in_train_mode:
-            return
-        found = {p: m for p, m in evaluation.in_train_mode.items() if not self.is_ignored(p)}
         # Passes that feed a backward call are training, as in test-time adaptation.
-        if not found or evaluation.used_graph or is_recalibration(evaluation):
+        if evaluation.used_graph:
+            return
+        if evaluation.in_train_mode:
+            fix = _BY_HAND if evaluation.by_hand else _IN_A_STEP
+            self._judge(evaluation, fix, severity_of(evaluation))
+        if (outside := evaluation.outside) is not None:
+            # It may be a teacher or a momentum encoder at its work.
+            may_teach = not outside.looped or "on_train_batch" in outside.activity
+            self._judge(outside, _OUTSIDE, "hint" if outside.by_hand and may_teach else "warning")
+
+    def _judge(self, evaluation: Evaluation, fix: str, severity: Severity) -> None:
+        found = {p: m for p, m in evaluation.in_train_mode.items() if not self.is_ignored(p)}
+        if not found or is_recalibration(evaluation):
             return
         norms = {path: layer for path, layer in found.items() if has_running_statistics(layer)}
         if evaluation.resampled and not norms:
@@ -88,7 +100,6 @@ class TrainModeInEval(EvaluationCheck):
         harm = "Scores are noisy and too low, so the wrong checkpoint may be kept."
         if norms:
             harm = "Scores depend on the batch, and evaluation data leaks into running statistics."
-        fix, severity = self._advice(evaluation, culprits)
         self.report(
             next(iter(culprits)),
             f"{subject(culprits)} ran in train mode during {evaluation.activity}, at step "
@@ -99,14 +110,3 @@ class TrainModeInEval(EvaluationCheck):
             modules=culprits,
             severity=severity,
         )
-
-    def _advice(self, evaluation: Evaluation, layers: dict[str, nn.Module]) -> tuple[str, Severity]:
-        severity = severity_of(evaluation)
-        if all(self.run.path(layer) is None for layer in layers.values()):
-            fix = "call eval() on that network: Lightning switches only the module's own layers."
-            # It may be a teacher or a momentum encoder at its work.
-            return fix, "hint" if evaluation.by_hand and not evaluation.looped else severity
-        if evaluation.by_hand:
-            fix = "call eval() before evaluating, and restore each submodule's mode afterwards."
-            return fix, severity
-        return "remove the call to train(), or restore eval mode before the forward pass.", severity

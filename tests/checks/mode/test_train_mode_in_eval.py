@@ -5,6 +5,7 @@ import copy
 import lightning.pytorch as pl
 import pytest
 import torch
+from lightning.pytorch.utilities import measure_flops
 from torch import nn
 from torch.nn import functional
 
@@ -260,12 +261,39 @@ def test_outside_networks_that_learn_or_teach_draw_no_warning():
     def recalibrate(module):
         torch.optim.swa_utils.update_bn(loader(), outside)
 
-    teach = torch.no_grad()(lambda module: outside(inputs).mean())
+    @torch.no_grad()
+    def teach(module):
+        return outside(inputs) + outside(inputs + 1)
+
+    @torch.no_grad()
+    def teach_once_and_score(module):
+        return outside(inputs).mean() + score_by_hand(module)
+
     assert findings(Plain(), at("on_train_epoch_end", learn)) == []
     assert findings(Plain(), at("on_train_epoch_end", recalibrate)) == []
     outside(inputs)
-    taught = findings(Plain(), at("on_train_batch_end", teach))
-    assert [severity for _, severity, _ in taught] == ["hint"]
+    for hook in (at("on_train_batch_end", teach), at("on_train_epoch_end", teach_once_and_score)):
+        assert [severity for _, severity, _ in findings(Plain(), hook)] == ["hint"]
+
+
+def test_recalibrating_a_copy_does_not_excuse_the_modules_own_layers():
+    def recalibrate_and_score(module):
+        torch.optim.swa_utils.update_bn(loader(), copy.deepcopy(module.net))
+        score_by_hand(module, train_mode=True)
+
+    job = Plain(around(nn.BatchNorm1d(4)))
+    assert findings(job, at("on_train_epoch_end", recalibrate_and_score)) == expected(True, "net.1")
+
+
+def test_counting_flops_on_the_meta_device_is_quiet():
+    def count(module):
+        with torch.device("meta"):
+            network = around(nn.Sequential(nn.BatchNorm1d(4), nn.Dropout()))
+            assert measure_flops(network, lambda: network(torch.randn(8, 4))) > 0
+
+    guard = Guard(select=[RULE])
+    fit(Plain(), at("on_train_start", count), guard)
+    assert (guard.findings, guard.failed_checks) == ([], [])
 
 
 @torch.no_grad()
