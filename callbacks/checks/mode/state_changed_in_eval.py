@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -21,7 +21,8 @@ from lit_guide.callbacks.checks.mode.evaluating import (
     is_recalibration,
 )
 from lit_guide.callbacks.checks.mode.fingerprints import changed, saved_state
-from lit_guide.callbacks.checks.mode.parts import keeps_running_statistics, trained_by
+from lit_guide.callbacks.checks.mode.lasting_swap import LastingSwap
+from lit_guide.callbacks.checks.mode.parts import keeps_running_statistics
 from lit_guide.callbacks.checks.mode.state_changes import (
     Changes,
     State,
@@ -75,7 +76,7 @@ class StateChangedInEval(EvaluationCheck):
 
     Stays quiet on:
         Metric state, caches, buffers that aren't persistent, averaged weights that are swapped in
-        and back, weights that every forward pass masks, clamps or normalizes, test-time adaptation
+        and back, weights that every step masks, clamps or normalizes, test-time adaptation
         that is undone, and BatchNorm recalibration in a hook.
 
     Known false alarms and misses:
@@ -100,7 +101,7 @@ class StateChangedInEval(EvaluationCheck):
         self._pending: list[Changes] = []
         self._by_hand: dict[str, tuple[Evaluation, Changes | None]] = {}
         self._before_call: tuple[Changes, State] | None = None
-        self._swapped_in: State = {}
+        self._swap = LastingSwap(run, self._is_excused)
         self._unproven: dict[str, Changes] = {}
         self._tap: Tap | None = None
 
@@ -114,25 +115,16 @@ class StateChangedInEval(EvaluationCheck):
     @override
     def on_train_batch_start(self, batch: Any) -> None:
         self._settle()
-        if not self._swapped_in:
+        if not self._swap.is_open:
             self.listen_on_every_step()
 
     @override
     def on_before_update(self, optimizer: Optimizer) -> None:
-        if not self._swapped_in:
-            return
-        swapped_in, self._swapped_in = self._swapped_in, {}
-        root, trained = self.run.module, trained_by(optimizer)
-        names = [n for n, _, t in saved_state(root) if n in swapped_in and id(t) in trained]
-        kept = [name for name in names if not self.is_ignored(name)]
-        if kept and not changed(swapped_in, state_of(root, set(kept))):
-            self.report(
-                kept[0],
-                f"{shortlist(kept)} changed as validation began, and training went on with the "
-                f"new values at step {self.run.step}.\nEach validation undoes the training.",
-                "put the training weights back in on_validation_end.",
-                modules=kept,
-            )
+        self._report_swap(self._swap.before_update(optimizer))
+
+    @override
+    def on_after_update(self, optimizer: Optimizer) -> None:
+        self._swap.after_update()
 
     @override
     def on_eval_start(self) -> None:
@@ -145,8 +137,8 @@ class StateChangedInEval(EvaluationCheck):
     def on_eval_batch_start(self, batch: Any, batch_idx: int, loader: int) -> None:
         if self._current is not None and len(originals := self._current.originals) == 1:
             originals.append(state_of(self.run.module))
-            self._swapped_in = {name: originals[1][name] for name in changed(*originals)}
-            if self._swapped_in:
+            self._swap.swapped_in = {name: originals[1][name] for name in changed(*originals)}
+            if self._swap.is_open:
                 self._wait_for_training()
 
     @override
@@ -175,6 +167,7 @@ class StateChangedInEval(EvaluationCheck):
 
     @override
     def on_end(self) -> None:
+        self._report_swap(self._swap.close())
         self._settle()
         for name, changes in self._unproven.items():
             # With no second evaluation to tell a cache by, the first must do.
@@ -191,6 +184,7 @@ class StateChangedInEval(EvaluationCheck):
             self.run.call(self, self._begin, "validation")
 
     def _begin(self, activity: str) -> None:
+        self._report_swap(self._swap.close())
         self._settle()
         self._current = self._inspect(Evaluation(activity, self.run.step, by_hand=False))
         self._after_first_batch = None
@@ -238,7 +232,7 @@ class StateChangedInEval(EvaluationCheck):
             changes.names = list(dict.fromkeys([*changes.names, *names]))
 
     def _wait_for_training(self) -> None:
-        self.listen_on_every_step("on_train_batch_start", "on_before_update")
+        self.listen_on_every_step("on_train_batch_start", "on_before_update", "on_after_update")
 
     def _settle(self) -> None:
         """Judges evaluations once every hook has had its chance to undo their changes."""
@@ -265,6 +259,20 @@ class StateChangedInEval(EvaluationCheck):
     def _feeds(self, name: str, changes: Changes) -> bool:
         is_ongoing = name in changes.ongoing
         return name in self._use.in_training or (is_ongoing and name in self._use.anywhere)
+
+    def _is_excused(self, name: str, weight: Tensor) -> bool:
+        return self.is_ignored(name) or id(weight) in self._constrained
+
+    def _report_swap(self, names: list[str]) -> None:
+        if names:
+            self.report(
+                names[0],
+                f"{shortlist(names)} changed as validation began, and training went on with the "
+                f"new values at step {self._swap.step}.\nEach validation undoes the training.",
+                "put the training weights back in on_validation_end.",
+                modules=names,
+                step=self._swap.step,
+            )
 
     def _report(self, names: list[str], changes: Changes) -> None:
         evaluation = changes.evaluation

@@ -252,6 +252,24 @@ def test_weights_that_every_forward_pass_constrains_stay_quiet(kind):
     assert_sound(lambda: Validated(around(Constrained(CONSTRAINTS[kind]))), max_epochs=2)
 
 
+@pytest.mark.parametrize("kind", ["mask", "norm"])
+def test_a_callback_that_constrains_weights_before_steps_and_validations_is_quiet(kind):
+    class Constrains(pl.Callback):
+        def on_validation_start(self, trainer, module, *_):
+            CONSTRAINTS[kind](module.net[1].weight)
+
+        on_train_batch_start = on_validation_start
+
+    assert_sound(lambda: with_callbacks(Job(around(nn.Linear(8, 8))), Constrains()))
+
+
+def test_a_swap_is_named_although_every_step_is_followed_by_a_validation():
+    def swaps():
+        return with_callbacks(Job(), Swaps("on_validation_start", None))
+
+    assert_named(RULE, swaps, limit_train_batches=1, num_sanity_val_steps=0)
+
+
 def test_weights_that_every_forward_pass_moves_further_are_named():
     decays = Constrained(lambda weight: weight.data.mul_(0.99))
     assert_named(RULE, lambda: Job(around(decays)), where="net.1.weight")
