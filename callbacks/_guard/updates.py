@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -26,10 +27,18 @@ class UpdateHooks:
         self._run = run
         self._may_stop = may_stop
         self.depth = 0
+        self._withheld: list[tuple[Tensor, Tensor | None]] = []
         self._handles = (
             register_optimizer_step_pre_hook(self._before),
             register_optimizer_step_post_hook(self._after),
         )
+
+    def withhold_gradients(self, optimizer: Optimizer) -> None:
+        """Makes the update that is about to run skip every weight. They are back after it."""
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                self._withheld.append((parameter, parameter.grad))
+                parameter.grad = None
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -67,6 +76,9 @@ class UpdateHooks:
         if is_dynamo_compiling() or not self.depth:
             return
         self.depth -= 1
+        while self._withheld and not self.depth:
+            parameter, gradient = self._withheld.pop()
+            parameter.grad = gradient
         if not self.depth and self._run.handlers["on_after_update"]:
             self._run.send("on_after_update", optimizer)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from lit_guide.callbacks._guard import ranks
 from lit_guide.callbacks._guard.run import Run
@@ -170,10 +170,11 @@ class Watch:
         if is_lightnings or not run.is_distributed:
             self._stop_at_an_error()
         elif self._has_error():
+            if isinstance(optimizer, LBFGS):
+                # Without gradients it would make fewer backward passes than the other ranks.
+                self.announce()
             # The weights are spared, and the rank goes on to where it can tell the others.
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    parameter.grad = None
+            self._updates.withhold_gradients(optimizer)
 
     def _stop_at_an_error(self) -> None:
         """With other ranks, all must call it, and one's error stops them all."""

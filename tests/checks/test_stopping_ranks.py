@@ -61,6 +61,7 @@ class PoisonedInAManualStep(Job):
         if self.global_rank == 1 and self.global_step == 6:
             self.net[0].weight.grad.fill_(torch.nan)
         self.optimizers().step()
+        self.log("norm", self.net[0].weight.grad.norm())
 
 class DropoutOnOneRank(Job):
     def on_validation_start(self):
