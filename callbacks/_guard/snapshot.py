@@ -2,6 +2,7 @@
 
 import random
 from contextlib import ExitStack, suppress
+from operator import is_
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -134,11 +135,8 @@ def _rebind(tensor: Tensor, data: Tensor, grad: Tensor | None) -> None:
 
 
 def _refill(container: Any, content: Any) -> None:
-    def items(holder: Any) -> list[int]:
-        return [*map(id, holder), *map(id, holder.values() if isinstance(holder, dict) else ())]
-
     # An unchanged container stays untouched, since it may be read-only or watched by the compiler.
-    if items(container) == items(content):
+    if _holds_the_same(container, content):
         return
     if isinstance(container, dict):
         for key in container.keys() - content.keys():
@@ -151,3 +149,9 @@ def _refill(container: Any, content: Any) -> None:
     else:
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(content)
+
+
+def _holds_the_same(container: Any, content: Any) -> bool:
+    if len(container) != len(content) or not all(map(is_, container, content)):
+        return False
+    return not isinstance(content, dict) or all(map(is_, container.values(), content.values()))

@@ -124,17 +124,17 @@ def fields_of(value: Any) -> dict[str, Any]:
     return fields
 
 
-def _per_class(function: Callable[[type], _Answer]) -> Callable[[type], _Answer]:
+def per_class(function: Callable[[type], _Answer]) -> Callable[[type], _Answer]:
     return lru_cache(maxsize=1024)(function)
 
 
-@_per_class
+@per_class
 def slots_of(kind: type) -> list[Any]:
     members = (m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).values())
     return [member for member in members if type(member) is MemberDescriptorType]
 
 
-@_per_class
+@per_class
 def _opener(kind: type) -> Callable[[Any], tuple[str, list[Any]]] | None:
     """How to list what is inside: a format for the keys, and pairs of key and value."""
     if issubclass(kind, dict):

@@ -11,7 +11,6 @@ from lit_guide.callbacks._guard.call_site import calling_line
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.layers import has_running_statistics
 from lit_guide.callbacks._guard.nests import is_dense
-from lit_guide.callbacks._guard.reach import Reach
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.loss.calls import OutermostCalls
@@ -130,9 +129,7 @@ class BatchMixing(Check):
                 self._tried.add(call.module)
             elif experiments := readings(self.run.module, call, batch, loaders):
                 self._tried.add(call.module)
-                if obstacle := Reach(
-                    [call.module, call.args, call.kwargs], self.run.module
-                ).obstacle:
+                if obstacle := call.reach(self.run.module).obstacle:
                     self.run.not_checked[self.rule] = f"a forward pass uses {obstacle}"
                 else:
                     self._try(*experiments)

@@ -15,6 +15,7 @@ from typing_extensions import override
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.events import Observer
 from lit_guide.callbacks._guard.nests import is_dense, map_tensors
+from lit_guide.callbacks._guard.reach import Reach
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
 
@@ -38,6 +39,12 @@ class Call:
     kwargs: dict[str, Any]
     keeps_layout: bool
     count: int = 1
+    _reach: Reach | None = None
+
+    def reach(self, root: nn.Module) -> Reach:
+        """Worked out once, since each side pass leaves everything as it was."""
+        self._reach = self._reach or Reach([self.module, self.args, self.kwargs], root)
+        return self._reach
 
 
 class OutermostCalls(Observer):

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from lit_guide.callbacks._guard.nests import map_tensors, named_tensors, storage_of
-from lit_guide.callbacks._guard.reach import Reach
 from lit_guide.callbacks._guard.side_pass import is_new_tensor, is_random, side_pass
 from lit_guide.callbacks.checks.loss.calls import Call
 
@@ -70,8 +69,7 @@ def repeat(
 
     with suppress(Exception), torch.inference_mode(False):
         args, kwargs = map_tensors((call.args, call.kwargs), prepare)
-        reach = Reach([call.module, args, kwargs], root)
-        with side_pass(root, reach, note_operator), torch.set_grad_enabled(with_graph):
+        with side_pass(root, call.reach(root), note_operator), torch.set_grad_enabled(with_graph):
             for part in (root, *call.module.modules()):
                 vars(part).update(
                     training=False, _forward_hooks={-1: note_layer} if with_layers else {}

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
@@ -93,7 +93,10 @@ class StepMixing(Observer):
     def on_operation(self, operation: Operation) -> None:
         if self._seen.is_in_call:
             return
-        result, values = operation.result, list(named_tensors(operation.args).values())
+        # Most calls only ask for a shape or a type.
+        if isinstance(result := operation.result, Size) or not isinstance(result, Tensor | tuple):
+            return
+        values = list(named_tensors(operation.args).values())
         if not any(value in self._from_batch for value in values):
             return
         if not (_picks_along_first(operation) and self._holds_samples(values[0])):

@@ -156,10 +156,12 @@ class MetricReads(Observer):
         found: dict[int, tuple[str, Metric]] = {}
         inner: set[int] = set()
         for path, value in kept_values(self.run):
+            if not isinstance(value, Metric):
+                continue
             if isinstance(value, MinMaxMetric | Running):
                 # These keep their inner metric going, or swap its state, by design.
                 inner.update(map(id, value.modules()))
-            elif isinstance(value, Metric) and id(value) not in inner:
+            elif id(value) not in inner:
                 found[id(value)] = (path, value)
         for key in self.followed.keys() - found.keys():
             self.followed.pop(key).release()

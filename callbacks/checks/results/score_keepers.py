@@ -9,7 +9,7 @@ from torch import nn
 from torchmetrics import Metric
 
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._support.searching import entries_of, fields_of, is_library
+from lit_guide.callbacks._support.searching import entries_of, fields_of, is_library, per_class
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) | {"_hparams", "_hparams_initial", "_trainer"}
 _SCALARS = (str, int, float, bool, type(None))
@@ -33,7 +33,7 @@ def owners(run: Run) -> Iterator[tuple[str, Any]]:
 
 
 def kept_values(run: Run) -> Iterator[tuple[str, Any]]:
-    """Every value that is within reach of an owner, with its path."""
+    """Every value within reach of an owner, apart from torch's own layers, with its path."""
     roots = list(owners(run))
     seen = {id(owner) for _, owner in roots} | {id(run.trainer), id(run.trainer.datamodule)}
     for prefix, owner in roots:
@@ -48,21 +48,29 @@ def _walk(
             yield path, value
         elif id(value) not in seen:
             seen.add(id(value))
-            yield path, value
+            kind = type(value)
+            if not _is_torchs_layer(kind):
+                yield path, value
             if isinstance(value, nn.Module):
-                if vars(value).get("_modules") or not _is_sealed(value):
+                if vars(value).get("_modules") or not _is_sealed(kind):
                     yield from _walk(_attributes(f"{path}.", value), seen, depth)
             elif depth:
                 yield from _walk(_contents(path, value), seen, depth - 1)
 
 
-def _is_sealed(owner: Any) -> bool:
+@per_class
+def _is_torchs_layer(kind: type) -> bool:
+    return kind.__module__.startswith("torch.") and issubclass(kind, nn.Module)
+
+
+@per_class
+def _is_sealed(kind: type) -> bool:
     """Whether only the layers inside are the user's."""
-    return type(owner).__module__.startswith("torch") or isinstance(owner, Metric)
+    return kind.__module__.startswith("torch") or issubclass(kind, Metric)
 
 
 def _attributes(prefix: str, owner: Any) -> Iterator[tuple[str, Any]]:
-    fields = vars(owner).get("_modules", {}) if _is_sealed(owner) else fields_of(owner)
+    fields = vars(owner).get("_modules", {}) if _is_sealed(type(owner)) else fields_of(owner)
     return ((f"{prefix}{name}", item) for name, item in fields.items() if name not in _BOOKKEEPING)
 
 
