@@ -80,10 +80,12 @@ def unwrapped(optimizer: Any) -> Any:
 
 def find_schedulers(run: Run) -> list[tuple[Any, str, Any]]:
     """Those that Lightning knows and those kept by hand, each with its name and its config."""
-    found = {
-        id(config.scheduler): (config.scheduler, type(config.scheduler).__name__, config)
-        for config in run.trainer.lr_scheduler_configs
-    }
+    configs = run.trainer.lr_scheduler_configs
+    kinds = [type(config.scheduler).__name__ for config in configs]
+    found = {}
+    for number, (config, kind) in enumerate(zip(configs, kinds, strict=True), 1):
+        name = f"{kind} (scheduler {number} of {len(kinds)})" if kinds.count(kind) > 1 else kind
+        found[id(config.scheduler)] = (config.scheduler, name, config)
     search = Search(
         lambda value: issubclass(type(value), LRScheduler),
         closed=(LRScheduler, Dataset, DataLoader),

@@ -119,6 +119,24 @@ def test_a_schedule_sized_in_batches_is_named_under_accumulation():
     assert_named(RULE, build, where="24 batches", accumulate_grad_batches=2)
 
 
+@pytest.mark.parametrize(
+    ("intervals", "place"), [(("epoch", "step"), "1 of 2"), (("step", "epoch"), "2 of 2")]
+)
+def test_of_two_schedulers_of_one_class_the_wrong_one_is_named(intervals, place):
+    class Twins(Job):
+        def __init__(self, intervals):
+            super().__init__()
+            self.intervals = intervals
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            configs = [{"scheduler": cosine(24)(optimizer), "interval": i} for i in self.intervals]
+            return [optimizer], configs
+
+    assert_named(RULE, lambda: Twins(intervals), where=f"CosineAnnealingLR (scheduler {place})")
+    assert_sound(lambda: Twins(("step", "step")))
+
+
 def test_a_callback_that_steps_as_well_as_lightning_is_named():
     class EachEpoch(pl.Callback):
         def on_train_epoch_end(self, trainer, module):
