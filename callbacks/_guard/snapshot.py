@@ -152,6 +152,8 @@ def _refill(container: Any, content: Any) -> None:
 
 
 def _holds_the_same(container: Any, content: Any) -> bool:
-    if len(container) != len(content) or not all(map(is_, container, content)):
+    # A subclass's `len` may count something other than its items.
+    items = [*iter(container)]
+    if len(items) != len(content) or not all(map(is_, items, content)):
         return False
     return not isinstance(content, dict) or all(map(is_, container.values(), content.values()))

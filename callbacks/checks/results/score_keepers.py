@@ -60,7 +60,7 @@ def _walk(
 
 @per_class
 def _is_torchs_layer(kind: type) -> bool:
-    return kind.__module__.startswith("torch.") and issubclass(kind, nn.Module)
+    return issubclass(kind, nn.Module) and kind.__module__.startswith("torch.")
 
 
 @per_class

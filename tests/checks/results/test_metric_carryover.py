@@ -354,3 +354,17 @@ def test_a_compiled_step_is_sound(fresh_compiler):
             trainer.fit(torch.compile(self, backend="eager"))
 
     assert_sound(Compiled, max_epochs=2)
+
+
+def test_a_proxy_beside_the_metric_does_not_hide_it():
+    class Proxy:
+        @property
+        def __module__(self):
+            return "elsewhere"
+
+    def build():
+        job = NeverReset(faulty=True)
+        job.proxy = Proxy()
+        return job
+
+    assert_named(RULE, build, where="score")
