@@ -18,6 +18,7 @@ _REDUCTIONS = names("mean std var min max amin amax median sum")
 _SCALINGS = names("sub __sub__ sub_ __isub__ div __truediv__ div_ __itruediv__")
 _RESHAPES = names("view reshape")
 _PICKS = names("__getitem__ select unbind")
+_CUTS = names("__getitem__ split chunk tensor_split narrow")
 _KEEPS = names(
     "add __add__ __radd__ mul __mul__ __rmul__ sqrt clamp clamp_min relu tanh float to detach "
     "flatten unsqueeze squeeze contiguous expand expand_as"
@@ -93,10 +94,11 @@ class StepMixing(Observer):
     def on_operation(self, operation: Operation) -> None:
         if self._seen.is_in_call:
             return
+        result = operation.args[0] if operation.name == "__setitem__" else operation.result
         # Most calls only ask for a shape or a type.
-        if isinstance(result := operation.result, Size) or not isinstance(result, Tensor | tuple):
+        if isinstance(result, Size) or not isinstance(result, Tensor | tuple):
             return
-        values = list(named_tensors(operation.args).values())
+        values = _tensors_read(operation)
         if not any(value in self._from_batch for value in values):
             return
         if not (_picks_along_first(operation) and self._holds_samples(values[0])):
@@ -176,7 +178,19 @@ def _reads_time_first(layer: nn.Module) -> bool:
     )
 
 
+def _tensors_read(operation: Operation) -> list[Tensor]:
+    if operation.copies_no_values:
+        return []
+    tensors = list(named_tensors((operation.args, operation.kwargs)).values())
+    return tensors[:1] if operation.reads_only_first else tensors
+
+
 def _picks_along_first(operation: Operation) -> bool:
+    result = operation.result
+    piece = result[0] if isinstance(result, tuple) and result else result
+    if operation.name in _CUTS and is_dense(piece) and piece.shape[:1] == (1,):
+        # One sample that keeps its batch axis, unless the axis is new, as in `x[None]`.
+        return piece.ndim <= operation.argument(0, "input", piece).ndim
     if operation.name not in _PICKS:
         return False
     if operation.name != "__getitem__":

@@ -250,7 +250,16 @@ def test_windows_as_long_as_the_batch_are_quiet():
     assert_sound(Windows, max_epochs=1)
 
 
-@pytest.mark.parametrize("samples", [iter, lambda x: (x[i] for i in range(len(x)))])
+@pytest.mark.parametrize(
+    "samples",
+    [
+        iter,
+        lambda x: (x[i] for i in range(len(x))),
+        lambda x: (x[i : i + 1][0] for i in range(len(x))),
+        lambda x: (one.squeeze(0) for one in x.split(1)),
+    ],
+    ids=["iter", "index", "slice", "split"],
+)
 def test_a_loop_over_samples_with_as_many_steps_is_quiet(samples):
     class Loops(Scored):
         def loss(self, batch):
@@ -278,16 +287,37 @@ def test_a_softmax_over_the_batch_between_two_layers_is_named():
 EDGES = torch.eye(8).roll(1, 0) + 0.1
 
 
+def over_neighbours(edges, x):
+    return ((edges / edges.sum(0)) @ x).mean(1)
+
+
 @pytest.mark.parametrize(
     "pool",
     [
-        lambda x: ((EDGES / EDGES.sum(0)) @ x).mean(1),
+        lambda x: over_neighbours(EDGES, x),
+        lambda x: over_neighbours(EDGES.type_as(x), x),
+        lambda x: over_neighbours(x.new_ones(8, 8).tril(), x),
         lambda x: (F.normalize(EDGES.t(), p=1, dim=0) @ x).mean(1),
     ],
-    ids=["adjacency", "normalized"],
+    ids=["adjacency", "cast", "made like the batch", "normalized"],
 )
 def test_tensors_that_are_as_long_as_the_batch_by_chance_are_quiet(pool):
     assert_sound(prepared_in_the_step(pool, shape=(8, 4)), max_epochs=1)
+
+
+def filled_with(x):
+    buffer = x.new_zeros(x.shape)
+    buffer[:, :] = x
+    return buffer
+
+
+@pytest.mark.parametrize("remake", [filled_with, lambda x: torch.cat(tensors=[x], dim=1)])
+def test_the_batch_is_followed_through_assignments_and_keywords(remake):
+    def centered(dim):
+        return prepared_in_the_step(lambda x: (y := remake(x)) - y.mean(dim, keepdim=True))
+
+    assert_named(RULE, centered(0), where="test_batch_mixing.py", max_epochs=1)
+    assert_sound(centered(1), max_epochs=1)
 
 
 def test_batch_statistics_are_named_with_our_data_module_too():
@@ -421,3 +451,30 @@ def test_under_ddp_mixing_is_named_and_a_forward_that_talks_to_other_ranks_is_le
     assert "[batch-mixing]" not in talking
     assert "failed with" not in done.stderr
     assert "warning[batch-mixing] net.1" in mixing
+
+
+def test_a_side_pass_leaves_a_dict_with_its_own_length_alone():
+    class Vocabulary(dict):
+        def __init__(self):
+            self.words = []
+
+        def __len__(self):
+            return len(self.words) + 1
+
+        def __setitem__(self, word, number):
+            self.words.append(word)
+            super().__setitem__(word, number)
+
+    class Reads(Scored):
+        def __init__(self):
+            super().__init__()
+            self.vocabulary = Vocabulary()
+            self.vocabulary["a"] = 1
+
+        def forward(self, x):
+            return self.net(x - x.mean(0))
+
+    guard = Guard(select=[RULE])
+    job, _ = run_job(Reads, guard, max_epochs=1)
+    assert [finding.rule for finding in guard.findings] == [RULE]
+    assert job.vocabulary.words == ["a"]
