@@ -133,8 +133,11 @@ class EvaluationObserver(Observer):
         """Hands over what hooks have run by hand since the last call."""
         recorders, self._by_hook = self._by_hook, {}
         for recorder in recorders.values():
-            if not _is_dry_run(recorder.evaluation):
-                self.run.send("on_evaluation", recorder.evaluation)
+            evaluation = recorder.evaluation
+            if evaluation.outside is not None and _is_dry_run(evaluation.outside):
+                evaluation.outside = None
+            if not _is_dry_run(evaluation):
+                self.run.send("on_evaluation", evaluation)
                 self.run.send("on_evaluation_end")
 
     def _recorder(self) -> EvaluationRecorder | None:

@@ -324,3 +324,14 @@ def refresh_from_scratch(module):
 def test_batch_norm_recalibration_stays_quiet(recalibrate):
     net = around(nn.Sequential(nn.BatchNorm1d(4), nn.Dropout()))
     assert findings(Plain(net), at("on_train_epoch_end", recalibrate)) == []
+
+
+@pytest.mark.parametrize("passes", [1, 3])
+def test_warming_up_an_outside_network_is_quiet(passes):
+    @torch.no_grad()
+    def warm_up(module):
+        teacher = around(nn.Dropout())
+        for _ in range(passes):
+            teacher(torch.randn(2, 4))
+
+    assert findings(Plain(), at("on_train_start", warm_up)) == []
