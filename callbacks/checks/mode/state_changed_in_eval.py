@@ -21,7 +21,7 @@ from lit_guide.callbacks.checks.mode.evaluating import (
     is_recalibration,
 )
 from lit_guide.callbacks.checks.mode.fingerprints import changed, saved_state
-from lit_guide.callbacks.checks.mode.lasting_swap import LastingSwap
+from lit_guide.callbacks.checks.mode.lasting_swap import LastingSwap, Swap
 from lit_guide.callbacks.checks.mode.parts import keeps_running_statistics
 from lit_guide.callbacks.checks.mode.state_changes import (
     Changes,
@@ -77,13 +77,16 @@ class StateChangedInEval(EvaluationCheck):
     Stays quiet on:
         Metric state, caches, buffers that aren't persistent, averaged weights that are swapped in
         and back, weights that every step masks, clamps or normalizes, test-time adaptation
-        that is undone, and BatchNorm recalibration in a hook.
+        that is undone, and BatchNorm recalibration in a hook. Where a validation follows every
+        update, a swap can't be told from a mask or a clamp, and either gets a hint.
 
     Known false alarms and misses:
-        It warns of test-time adaptation that is meant to last. It misses a change to a few
-        elements of a large tensor, a buffer that only compiled code reads, changes at an
-        evaluation's end or between the passes of a hand-written loop, and, in an evaluation of one
-        batch, weights that the training pass writes to as well.
+        It warns of test-time adaptation that is meant to last, and of a clamp that moves a weight
+        as validation begins but not in the next steps. It misses a change to a few elements of a
+        large tensor, a buffer that only compiled code reads, changes at an evaluation's end or
+        between the passes of a hand-written loop, a swap of weights that are also edited as each
+        step begins, and, in an evaluation of one batch, weights that the training pass writes to
+        as well.
     """
 
     rule = "state-changed-in-eval"
@@ -101,7 +104,7 @@ class StateChangedInEval(EvaluationCheck):
         self._pending: list[Changes] = []
         self._by_hand: dict[str, tuple[Evaluation, Changes | None]] = {}
         self._before_call: tuple[Changes, State] | None = None
-        self._swap = LastingSwap(run, self._is_excused)
+        self._swap = LastingSwap(self, self._is_excused)
         self._unproven: dict[str, Changes] = {}
         self._tap: Tap | None = None
 
@@ -121,10 +124,6 @@ class StateChangedInEval(EvaluationCheck):
     @override
     def on_before_update(self, optimizer: Optimizer) -> None:
         self._report_swap(self._swap.before_update(optimizer))
-
-    @override
-    def on_after_update(self, optimizer: Optimizer) -> None:
-        self._swap.after_update()
 
     @override
     def on_eval_start(self) -> None:
@@ -176,6 +175,7 @@ class StateChangedInEval(EvaluationCheck):
 
     @override
     def close(self) -> None:
+        self._swap.close()
         if self._tap is not None:
             self._tap.remove()
 
@@ -232,7 +232,7 @@ class StateChangedInEval(EvaluationCheck):
             changes.names = list(dict.fromkeys([*changes.names, *names]))
 
     def _wait_for_training(self) -> None:
-        self.listen_on_every_step("on_train_batch_start", "on_before_update", "on_after_update")
+        self.listen_on_every_step("on_train_batch_start", "on_before_update")
 
     def _settle(self) -> None:
         """Judges evaluations once every hook has had its chance to undo their changes."""
@@ -263,15 +263,18 @@ class StateChangedInEval(EvaluationCheck):
     def _is_excused(self, name: str, weight: Tensor) -> bool:
         return self.is_ignored(name) or id(weight) in self._constrained
 
-    def _report_swap(self, names: list[str]) -> None:
-        if names:
+    def _report_swap(self, swap: Swap | None) -> None:
+        if swap is not None:
+            doubt = "" if swap.is_proven else ", unless this is a mask or a clamp"
             self.report(
-                names[0],
-                f"{shortlist(names)} changed as validation began, and training went on with the "
-                f"new values at step {self._swap.step}.\nEach validation undoes the training.",
+                swap.names[0],
+                f"{shortlist(swap.names)} changed as validation began, and training went on with "
+                f"the new values at step {swap.step}.\n"
+                f"Each validation undoes the training{doubt}.",
                 "put the training weights back in on_validation_end.",
-                modules=names,
-                step=self._swap.step,
+                modules=swap.names,
+                step=swap.step,
+                severity=None if swap.is_proven else "hint",
             )
 
     def _report(self, names: list[str], changes: Changes) -> None:

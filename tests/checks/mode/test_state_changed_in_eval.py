@@ -252,22 +252,65 @@ def test_weights_that_every_forward_pass_constrains_stay_quiet(kind):
     assert_sound(lambda: Validated(around(Constrained(CONSTRAINTS[kind]))), max_epochs=2)
 
 
-@pytest.mark.parametrize("kind", ["mask", "norm"])
-def test_a_callback_that_constrains_weights_before_steps_and_validations_is_quiet(kind):
-    class Constrains(pl.Callback):
-        def on_validation_start(self, trainer, module, *_):
-            CONSTRAINTS[kind](module.net[1].weight)
+class Constrains(pl.Callback):
+    def __init__(self, constrain):
+        self.constrain = constrain
 
-        on_train_batch_start = on_validation_start
+    def on_validation_start(self, trainer, module, *_):
+        self.constrain(module)
 
-    assert_sound(lambda: with_callbacks(Job(around(nn.Linear(8, 8))), Constrains()))
+    on_train_batch_start = on_validation_start
 
 
-def test_a_swap_is_named_although_every_step_is_followed_by_a_validation():
+@pytest.mark.parametrize(
+    ("kind", "options", "may_hint"),
+    [
+        ("mask", {}, False),
+        ("norm", {}, False),
+        ("mask", {"max_steps": 17}, False),
+        ("mask", {"limit_train_batches": 1}, True),
+        ("mask", {"accumulate_grad_batches": 8}, True),
+    ],
+)
+def test_a_callback_that_constrains_weights_before_steps_and_validations_is_quiet(
+    kind, options, may_hint
+):
+    def build():
+        callback = Constrains(lambda module: CONSTRAINTS[kind](module.net[1].weight))
+        return with_callbacks(Job(around(nn.Linear(8, 8))), callback)
+
+    hints = assert_sound(build, **options)
+    assert may_hint or RULE not in [hint.rule for hint in hints]
+
+
+@pytest.mark.parametrize("limit", [0.1, 0.3])
+def test_a_clamp_that_moves_only_some_weights_in_a_step_is_quiet(limit):
+    def clamp(module):
+        for weight in module.parameters():
+            weight.data.clamp_(-limit, limit)
+
+    assert_sound(lambda: with_callbacks(Job(), Constrains(clamp)), max_epochs=6)
+
+
+def test_a_swap_gets_a_hint_if_every_step_is_followed_by_a_validation():
     def swaps():
         return with_callbacks(Job(), Swaps("on_validation_start", None))
 
-    assert_named(RULE, swaps, limit_train_batches=1, num_sanity_val_steps=0)
+    assert_named(RULE, swaps, severity="hint", limit_train_batches=1, num_sanity_val_steps=0)
+    assert_named(RULE, swaps, limit_train_batches=2, num_sanity_val_steps=0)
+
+
+def test_a_decay_by_hand_does_not_hide_a_swap():
+    class Decays(pl.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            for weight in module.parameters():
+                weight.data.mul_(0.999)
+
+    def build(end):
+        return lambda: with_callbacks(Job(), Swaps("on_validation_start", end), Decays())
+
+    assert_named(RULE, build(None))
+    assert_sound(build("on_validation_end"))
 
 
 def test_weights_that_every_forward_pass_moves_further_are_named():
