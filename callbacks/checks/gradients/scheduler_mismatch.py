@@ -241,7 +241,9 @@ class SchedulerMismatch(Check):
 
     def _report(self, name: str, seen: str, fix: str) -> None:
         message = f"{name} {seen}".replace(".\n", f", as seen at step {self.run.step}.\n", 1)
-        self.report(name, message, fix, cause=fix)
+        # An `ignore` entry may give the class or the attribute without what follows in brackets.
+        if not self.is_ignored(name.partition(" (")[0]):
+            self.report(name, message, fix, cause=fix)
 
 
 def _rates(optimizer: Optimizer) -> list[Any]:

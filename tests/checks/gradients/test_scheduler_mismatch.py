@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from lit_guide import ClassificationModule
 from lit_guide.callbacks import Guard
-from tests.checks.jobs import Job, assert_named, assert_sound
+from tests.checks.jobs import Job, assert_named, assert_sound, run_job
 from tests.helpers import blobs, mlp, quiet_trainer
 
 RULE = "scheduler-mismatch"
@@ -135,6 +135,9 @@ def test_of_two_schedulers_of_one_class_the_wrong_one_is_named(intervals, place)
 
     assert_named(RULE, lambda: Twins(intervals), where=f"CosineAnnealingLR (scheduler {place})")
     assert_sound(lambda: Twins(("step", "step")))
+    guard = Guard(ignore=[f"{RULE}:CosineAnnealingLR"])
+    run_job(lambda: Twins(intervals), guard)
+    assert RULE not in [finding.rule for finding in guard.findings]
 
 
 def test_a_callback_that_steps_as_well_as_lightning_is_named():
