@@ -283,7 +283,7 @@ def test_a_callback_that_constrains_weights_before_steps_and_validations_is_quie
     assert may_hint or RULE not in [hint.rule for hint in hints]
 
 
-@pytest.mark.parametrize("limit", [0.1, 0.3])
+@pytest.mark.parametrize("limit", [0.05, 0.3])
 def test_a_clamp_that_moves_only_some_weights_in_a_step_is_quiet(limit):
     def clamp(module):
         for weight in module.parameters():
