@@ -8,11 +8,12 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from lit_guide.callbacks._guard.events import TRACE_EVENTS
 from lit_guide.callbacks._guard.layers import HAVE_A_FAST_PATH
+from lit_guide.callbacks._guard.nests import named_tensors
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.module_hooks import ModuleHooks, eagerly, is_capturing
 
@@ -46,6 +47,13 @@ class Operation:
     def reads_only_first(self) -> bool:
         """Whether it takes only a type, a device or a shape from its other arguments."""
         return self.name in ("to", "type_as", "view_as", "expand_as", "reshape_as")
+
+    def tensors_read(self) -> list[Tensor]:
+        """The tensors among its arguments whose values can reach the result."""
+        if self.copies_no_values:
+            return []
+        tensors = list(named_tensors((self.args, self.kwargs)).values())
+        return tensors[:1] if self.reads_only_first else tensors
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)

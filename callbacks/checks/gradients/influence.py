@@ -59,13 +59,7 @@ class Influence(Observer):
 
     @override
     def on_operation(self, operation: Operation) -> None:
-        name = operation.name
-        if operation.copies_no_values:
-            return
-        arguments = (operation.args, operation.kwargs)
-        inputs = list(named_tensors(arguments).values())
-        if operation.reads_only_first:
-            inputs = inputs[:1]
+        name, inputs = operation.name, operation.tensors_read()
         bits, met_data = 0, bool(operation.modules)
         for tensor in inputs:
             own_bits, own_met_data = self._marks.get(tensor, (0, True))

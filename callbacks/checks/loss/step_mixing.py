@@ -98,7 +98,7 @@ class StepMixing(Observer):
         # Most calls only ask for a shape or a type.
         if isinstance(result, Size) or not isinstance(result, Tensor | tuple):
             return
-        values = _tensors_read(operation)
+        values = operation.tensors_read()
         if not any(value in self._from_batch for value in values):
             return
         if not (_picks_along_first(operation) and self._holds_samples(values[0])):
@@ -176,13 +176,6 @@ def _reads_time_first(layer: nn.Module) -> bool:
     return (
         isinstance(layer, _READS_SEQUENCES) and not getattr(layer, "self_attn", layer).batch_first
     )
-
-
-def _tensors_read(operation: Operation) -> list[Tensor]:
-    if operation.copies_no_values:
-        return []
-    tensors = list(named_tensors((operation.args, operation.kwargs)).values())
-    return tensors[:1] if operation.reads_only_first else tensors
 
 
 def _picks_along_first(operation: Operation) -> bool:
