@@ -160,13 +160,14 @@ class BatchEnds:
     @staticmethod
     def is_before(trainer: Trainer) -> bool:
         ends: Any = trainer.fit_loop.epoch_loop.on_advance_end
-        while isinstance(ends, BatchEnds) and not ends._is_before:
-            ends = ends._original
-        return isinstance(ends, BatchEnds)
+        # Others may have wrapped the method too, as the guard does.
+        while ends is not None and not (isinstance(ends, BatchEnds) and ends._is_before):
+            ends = getattr(ends, "__wrapped__", None)
+        return ends is not None
 
     def attach(self, trainer: Trainer) -> None:
         loop = trainer.fit_loop.epoch_loop
-        self._trainer, self._original = trainer, loop.on_advance_end
+        self._trainer, self.__wrapped__ = trainer, loop.on_advance_end
         vars(loop)["on_advance_end"] = self
 
     @staticmethod
@@ -177,5 +178,5 @@ class BatchEnds:
         self._is_before = True
         self._before(self._trainer)
         self._is_before = False
-        self._original(*arguments)
+        self.__wrapped__(*arguments)
         self._after(self._trainer)

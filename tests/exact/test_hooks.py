@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 from lightning.pytorch import callbacks as stock
 
 from lit_guide.callbacks import Checkpoint
@@ -200,3 +201,16 @@ def test_two_checkpoints_both_let_slurm_requeue(heard, tmp_path, monkeypatch):
     other = Checkpoint(tmp_path / "other", monitor="val_accuracy")
     preempted(Job(), tmp_path / "run", other, requeue, AtBatch(4, preempt))
     assert (tmp_path / "calls").read_text() == "requeue 77\n"
+
+
+def test_a_stop_before_validation_resumes_while_the_guard_follows_masked_weights(heard, tmp_path):
+    class Masks(Callback):
+        def on_validation_start(self, trainer, module, *_):
+            module.model[0].weight.data[0] = 0
+
+        on_train_batch_start = on_validation_start
+
+    job = Job(module={"guard": True}, trainer={"val_check_interval": 1})
+    stopped = preempted(job, tmp_path / "run", Masks(), AtBatch(3, preempt))
+    resumed = job.run(tmp_path / "run", [Masks()], ckpt_path="last")
+    assert_same_run(resumed, job.run(tmp_path / "unbroken", [Masks()]), stopped)
