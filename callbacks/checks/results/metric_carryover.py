@@ -60,7 +60,8 @@ class MetricCarryover(Check):
         "cumulative" or "history". A hand-written total is found only when a logged score is its
         quotient, and a list when a score is its mean or the epoch's closing hook reads all of it;
         neither is followed from one loader to the next. It misses metrics in global variables,
-        and those that are updated in compiled code.
+        and those that are updated in compiled code. After an exact resume in the middle of an
+        epoch, it can take a training metric's restored state for a leftover of an earlier call.
     """
 
     rule = "metric-carryover"
