@@ -51,6 +51,24 @@ class Job(pl.LightningModule):
         trainer.fit(self)
 
 
+def resumed(build, after_steps):
+    """The job, going on from a checkpoint that an unguarded copy of it has saved."""
+
+    def build_resumed():
+        job = build()
+
+        def run(trainer):
+            first = quiet_trainer(max_epochs=-1, max_steps=after_steps)
+            first.fit(build())
+            first.save_checkpoint("stop.ckpt")
+            trainer.fit(job, ckpt_path="stop.ckpt")
+
+        job.run = run
+        return job
+
+    return build_resumed
+
+
 def run_job(build, *guards, guards_last=False, **options):
     """Returns the trained job and the random state that it left."""
     pl.seed_everything(0, verbose=False)

@@ -1,5 +1,6 @@
 """The rule no-gradient."""
 
+from torch import Tensor
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.run import Run
@@ -8,7 +9,7 @@ from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.gradients.influence import Influence
 from lit_guide.callbacks.checks.gradients.ledger import Entry
 from lit_guide.callbacks.checks.gradients.ledger_check import LedgerCheck, layers_of
-from lit_guide.callbacks.checks.gradients.reading import layer_of
+from lit_guide.callbacks.checks.gradients.reading import is_nonzero, layer_of
 from lit_guide.callbacks.finding import Severity
 
 # A zero-initialized branch wakes one layer a step, and later still under a warm-up.
@@ -46,8 +47,9 @@ class NoGradient(LedgerCheck):
 
     Known false alarms and misses:
         It warns of a part that is cut off on purpose but left trainable, also if it would join the
-        loss much later. It misses gradients that stop in mid-run. Inside compiled code it can't
-        see whether a layer is used, and gives a hint.
+        loss much later. After a resume, only the optimizer's state shows that a part had gradients
+        before, and plain SGD keeps none. It misses gradients that stop in mid-run. Inside compiled
+        code it can't see whether a layer is used, and gives a hint.
     """
 
     rule = "no-gradient"
@@ -55,10 +57,21 @@ class NoGradient(LedgerCheck):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._influence = self.observer(Influence)
+        self._learned_before_resume: set[Tensor] = set()
+
+    @override
+    def on_train_start(self) -> None:
+        self._learned_before_resume = {
+            parameter
+            for optimizer in (self.run.trainer.optimizers if self.run.step else ())
+            for parameter, state in optimizer.state.items()
+            if _shows_gradients(state, parameter)
+        }
 
     @override
     def judge(self, entries: list[Entry], is_final: bool) -> None:
         groups, influence = self.ledger.groups(), self._influence
+        entries = [e for e in entries if e.parameter not in self._learned_before_resume]
         without = [e for e in entries if not e.has_gradient and e.parameter in groups]
         # What changes without a backward pass is updated by hand, like an averaged teacher.
         unreached = [e for e in without if not e.was_reached and not e.has_changed]
@@ -122,3 +135,15 @@ class NoGradient(LedgerCheck):
         layers = layers_of(entries)
         message = f"{shortlist(layers)} {seen} in {self.ledger.steps} steps.\n{consequence}"
         self.report(layers[0], message, fix, modules=layers, severity=severity)
+
+
+def _shows_gradients(state: object, parameter: object) -> bool:
+    """Whether an optimizer's state for a parameter holds a momentum, or the like, above zero."""
+    # Some optimizers also keep settings of their own there.
+    if not (isinstance(state, dict) and isinstance(parameter, Tensor)):
+        return False
+    return any(
+        isinstance(value, Tensor) and value.shape == parameter.shape and is_nonzero(value)
+        for name, value in state.items()
+        if name != "step"
+    )

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.checks.gradients.optimizing import varied
-from tests.checks.jobs import Job, assert_named, assert_sound, findings_of
+from tests.checks.jobs import Job, assert_named, assert_sound, findings_of, resumed
 from tests.helpers import mlp
 
 
@@ -113,3 +113,18 @@ def test_parts_that_learn_or_are_not_meant_to_are_quiet(kind):
 )
 def test_an_unused_layer_is_a_hint(job):
     assert "no-gradient" in [hint.rule for hint in assert_sound(job)]
+
+
+def with_adam(job):
+    return varied(job, configure_optimizers=lambda self: torch.optim.AdamW(self.parameters()))
+
+
+@pytest.mark.parametrize("cut", [torch.Tensor.detach, lambda x: 0 * x], ids=["detach", "zero"])
+def test_a_part_that_learned_before_a_resume_is_quiet(cut):
+    job = with_adam(through(lambda self, x: x if self.current_epoch == 0 else cut(x)))
+    assert "no-gradient" not in [hint.rule for hint in assert_sound(resumed(job, after_steps=8))]
+
+
+@pytest.mark.parametrize("kind", ["detach", "round"])
+def test_a_part_that_never_learned_is_named_after_a_resume(kind):
+    assert_named("no-gradient", resumed(with_adam(CUTS[kind]), after_steps=8), where="parts.side")
