@@ -9,7 +9,7 @@ from typing_extensions import override
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support import internals
-from lit_guide.callbacks.checks.results.metric_reads import Followed, MetricReads
+from lit_guide.callbacks.checks.results.metric_reads import EARLIER_CALL, Followed, MetricReads
 from lit_guide.callbacks.checks.results.running_totals import RunningTotals
 from lit_guide.callbacks.checks.results.score_keepers import is_meant_to_last
 
@@ -60,8 +60,8 @@ class MetricCarryover(Check):
         "cumulative" or "history". A hand-written total is found only when a logged score is its
         quotient, and a list when a score is its mean or the epoch's closing hook reads all of it;
         neither is followed from one loader to the next. It misses metrics in global variables,
-        and those that are updated in compiled code. After an exact resume in the middle of an
-        epoch, it can take a training metric's restored state for a leftover of an earlier call.
+        and those that are updated in compiled code. A MeanMetric that an evaluation updates only
+        once passes for a record of the epochs.
     """
 
     rule = "metric-carryover"
@@ -77,10 +77,14 @@ class MetricCarryover(Check):
         self._first_batch: int | None = None
         # Metrics that spanned two training epochs, with their resets and updates at that time.
         self._suspects: dict[Followed, tuple[int, int]] = {}
+        # Metrics that began training with an earlier call's batches, which a window may do.
+        self._heirs: list[Followed] = []
 
     @override
     def on_train_epoch_start(self) -> None:
         self._report_totals(self._training, "training")
+        # The first reset shows which of them are windows.
+        self._judge_heirs([followed for followed in self._heirs if not followed.inherited])
 
     @override
     def on_train_batch_start(self, batch: Any) -> None:
@@ -123,6 +127,7 @@ class MetricCarryover(Check):
     @override
     def on_end(self) -> None:
         self._report_totals(self._training, "training")
+        self._judge_heirs(self._heirs.copy())
         for followed, (resets, _) in self._suspects.items():
             followed.settle(self._reads.phase)
             if followed.resets == resets and not followed.is_windowed:
@@ -132,7 +137,9 @@ class MetricCarryover(Check):
         if len(followed.sources) < 2 or self not in self.run.checks or _spans_by_design(followed):
             return
         *earlier, latest = followed.sources
-        if all(phase.activity == "training" for phase in followed.sources):
+        if latest.activity == "training" and all(
+            phase.activity in ("training", EARLIER_CALL) for phase in earlier
+        ):
             self._judge_training(followed)
         elif any(phase.activity == "the sanity check" != latest.activity for phase in earlier):
             self._report_metric(followed, "the sanity check", _RESET)
@@ -151,20 +158,31 @@ class MetricCarryover(Check):
         """A window of steps may straddle two epochs. It shows itself by the reset that follows."""
         if followed.is_windowed or isinstance(followed.metric, SumMetric):
             return
+        epochs = sum(phase.activity == "training" for phase in followed.sources)
+        if epochs == 1:
+            if followed not in self._heirs:
+                self._heirs.append(followed)
+            return
         resets, updates = self._suspects.get(followed, (-1, 0))
         if resets != followed.resets:
             self._suspects[followed] = (followed.resets, followed.updates)
-        elif followed.updates > updates and (len(followed.sources) > 2 or followed.resets):
+        elif followed.updates > updates and (epochs > 2 or followed.resets):
             self._report_metric(followed, "earlier training epochs", _RESET)
 
+    def _judge_heirs(self, heirs: list[Followed]) -> None:
+        for followed in heirs:
+            self._heirs.remove(followed)
+            if not followed.is_windowed:
+                self._report_metric(followed, EARLIER_CALL, _RESET, activity="training")
+
     def _report_metric(
-        self, followed: Followed, origin: str, fix: str, is_hint: bool = False
+        self, followed: Followed, origin: str, fix: str, is_hint: bool = False, activity: str = ""
     ) -> None:
+        activity = activity or followed.sources[-1].activity
         self.report(
             followed.path,
             f"{followed.path} ({type(followed.metric).__name__}) still held batches from {origin} "
-            f"when it was computed for {followed.sources[-1].activity}, at step {self.run.step}.\n"
-            f"{_WHY}",
+            f"when it was computed for {activity}, at step {self.run.step}.\n{_WHY}",
             fix,
             modules=[followed.path.partition("[")[0]],
             severity="hint" if is_hint else None,
@@ -185,7 +203,10 @@ def _spans_by_design(followed: Followed) -> bool:
     metric = followed.metric
     is_general = isinstance(metric, BaseAggregator) or not _is_from_torchmetrics(type(metric))
     # One value for each epoch makes a record of the epochs.
-    is_record = is_general and followed.updates <= followed.sources[-1].number + 1
+    latest = followed.sources[-1]
+    # Epochs are counted from 0 and evaluations from 1, and a new record may begin with a value.
+    spare = latest.activity == "training" or not followed.inherited
+    is_record = is_general and followed.updates - followed.inherited <= latest.number + spare
     return (
         is_record
         or is_meant_to_last(followed.path)

@@ -12,7 +12,7 @@ from typing_extensions import override
 from lit_guide.callbacks._guard.events import Observer
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.stand_ins import restore
-from lit_guide.callbacks._support import internals
+from lit_guide.callbacks._support import internals, position
 from lit_guide.callbacks._support.module_hooks import is_capturing
 from lit_guide.callbacks.checks.results.monitors import validates_within_epochs
 from lit_guide.callbacks.checks.results.score_keepers import kept_values
@@ -35,6 +35,7 @@ class Followed:
     Attributes:
         sources: The phases whose updates are in the state, as of the last `settle`.
         updates: How many updates have been settled since the last reset.
+        inherited: How many of them are older than this Trainer call.
         resets: How many resets have been noticed.
         is_windowed: Whether it has been reset in the middle of a training epoch.
         value: What `compute` last returned, if that was one number.
@@ -45,6 +46,7 @@ class Followed:
     ) -> None:
         self.path, self.metric = path, metric
         self.updates = metric.update_count
+        self.inherited = self.updates if phase.activity == EARLIER_CALL else 0
         self.sources = [phase] if self.updates else []
         self.resets = self._calls = 0
         self.is_windowed = False
@@ -76,7 +78,7 @@ class Followed:
         count = self.metric.update_count
         if count != self.updates + self._calls:
             self.is_windowed |= phase.activity == "training" and phase in self.sources and count > 0
-            self.sources = []
+            self.sources, self.inherited = [], 0
             self.resets += 1
         if count and self._calls and phase not in self.sources:
             self.sources = [*self.sources[-_MOST_SOURCES:], phase]
@@ -167,7 +169,10 @@ class MetricReads(Observer):
             self.followed.pop(key).release()
         for key, (path, metric) in found.items():
             if key not in self.followed and vars(metric).keys() >= {"update", "compute"}:
-                self.followed[key] = Followed(path, metric, self.phase, self._was_read)
+                followed = self.followed[key] = Followed(path, metric, self.phase, self._was_read)
+                # Restored state belongs to the run that goes on, and to no phase that was seen.
+                if followed.inherited and position.is_resuming(self.run.trainer):
+                    followed.sources = []
 
     def _was_read(self, followed: Followed) -> None:
         self.run.call(self, self._tell_readers, followed)

@@ -10,6 +10,7 @@ from torchmetrics.functional.classification import multiclass_accuracy
 
 from lit_guide.callbacks import Guard
 from tests.checks.jobs import Job, assert_named, assert_sound, run_job
+from tests.helpers import quiet_trainer
 
 RULE = "metric-carryover"
 
@@ -313,6 +314,42 @@ class CopiedMidRun(NeverReset):
 )
 def test_state_that_is_meant_to_last_is_sound(job):
     assert_sound(job)
+
+
+def twice(build):
+    """The job, fitted and validated once more by another Trainer."""
+
+    def run(job, trainer):
+        first = quiet_trainer(max_epochs=3)
+        first.fit(job)
+        trainer.fit(job)
+        trainer.validate(job, verbose=False)
+
+    return type(build.__name__, (build,), {"run": run})
+
+
+@pytest.mark.parametrize("job", [BestSoFar, Windows, CountersAndHistories])
+def test_state_that_is_meant_to_last_is_sound_in_later_calls(job):
+    assert_sound(twice(job))
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_what_an_earlier_call_left_for_training_is_named(epochs):
+    class TestedFirst(Twin):
+        def test_step(self, batch, batch_idx):
+            self.score.update(self(batch[0]), batch[1])
+
+        def training_step(self, batch, batch_idx):
+            self.score.update(self(batch[0]), batch[1])
+            self.log("train_acc", self.score, on_step=False, on_epoch=True)
+            return self.loss(batch)
+
+        def run(self, trainer):
+            trainer.test(self, self.val_dataloader(), verbose=False)
+            trainer.fit(self)
+
+    options = {"max_epochs": epochs, "limit_val_batches": 0}
+    assert_named(RULE, TestedFirst, where="an earlier Trainer call", **options)
 
 
 @pytest.mark.parametrize(("job", "interval"), [(NestedCollection, 3), (Totals, 1)])
