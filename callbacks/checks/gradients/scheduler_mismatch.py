@@ -233,8 +233,14 @@ class SchedulerMismatch(Check):
 
     def _never(self, config: Any) -> tuple[str, str]:
         fix = 'return it from configure_optimizers, under the key "lr_scheduler".'
+        batches = self.run.trainer.num_training_batches
         if not self.run.module.automatic_optimization:
             fix = "call its step() yourself, as manual optimization requires."
+        elif config is not None and config.interval == "step" and config.frequency > batches:
+            fix = (
+                f"lower its frequency of {config.frequency}. Lightning counts it anew in each "
+                f"epoch, and an epoch has {batches} batches."
+            )
         elif config is not None:
             fix = "call its step() in lr_scheduler_step, or remove that override."
         return "was never advanced.\nThe learning rate stays at the schedule's first value.", fix

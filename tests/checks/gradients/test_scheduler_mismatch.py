@@ -214,3 +214,9 @@ def test_the_bases_with_their_warm_up_draw_no_finding(scheduler):
     loader = DataLoader(blobs(64), batch_size=8)
     quiet_trainer(callbacks=[guard], max_epochs=3).fit(module, loader, loader)
     assert not guard.findings
+
+
+def test_a_frequency_beyond_the_epoch_is_told_to_be_lowered():
+    finding = assert_named(RULE, lambda: Scheduled(cosine(2), "step", frequency=10))
+    assert "frequency of 10" in finding.fix
+    assert "8 batches" in finding.fix
