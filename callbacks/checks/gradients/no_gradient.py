@@ -48,8 +48,9 @@ class NoGradient(LedgerCheck):
     Known false alarms and misses:
         It warns of a part that is cut off on purpose but left trainable, also if it would join the
         loss much later. After a resume, only the optimizer's state shows that a part had gradients
-        before, and plain SGD keeps none. It misses gradients that stop in mid-run. Inside compiled
-        code it can't see whether a layer is used, and gives a hint.
+        before. Plain SGD keeps none, and weight decay can fill it from gradients of zero, which
+        then get only a hint. It misses gradients that stop in mid-run. Inside compiled code it
+        can't see whether a layer is used, and gives a hint.
     """
 
     rule = "no-gradient"
@@ -57,24 +58,24 @@ class NoGradient(LedgerCheck):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._influence = self.observer(Influence)
-        self._learned_before_resume: set[Tensor] = set()
+        self._updated_before_resume: set[Tensor] = set()
 
     @override
     def on_train_start(self) -> None:
-        self._learned_before_resume = {
+        self._updated_before_resume = {
             parameter
             for optimizer in (self.run.trainer.optimizers if self.run.step else ())
             for parameter, state in optimizer.state.items()
-            if _shows_gradients(state, parameter)
+            if _shows_an_update(state)
         }
 
     @override
     def judge(self, entries: list[Entry], is_final: bool) -> None:
         groups, influence = self.ledger.groups(), self._influence
-        entries = [e for e in entries if e.parameter not in self._learned_before_resume]
         without = [e for e in entries if not e.has_gradient and e.parameter in groups]
         # What changes without a backward pass is updated by hand, like an averaged teacher.
         unreached = [e for e in without if not e.was_reached and not e.has_changed]
+        unreached = [e for e in unreached if e.parameter not in self._updated_before_resume]
         held_in_eval = influence.ran - influence.ran_in_train_mode
         used = influence.mattered - held_in_eval
         if cut_off := [e for e in unreached if e.parameter in used]:
@@ -86,14 +87,17 @@ class NoGradient(LedgerCheck):
                 "missing term to the loss. To freeze a part, call requires_grad_(False).",
             )
         elif is_final and (dead := self._only_zeros(without)):
+            # A term of the loss may be held at zero for longer than a shortened run lasts.
+            is_unsure = is_shortened(self.run.trainer) or all(
+                entry.parameter in self._updated_before_resume for entry in dead
+            )
             self._report(
                 dead,
                 "got only gradients of zero",
                 "The loss doesn't respond to these weights, so they learn nothing.",
                 "look for round() or sign(), a factor of 0, dead ReLUs, or layers in a row that "
                 "all start at zero.",
-                # A term of the loss may be held at zero for longer than a shortened run lasts.
-                severity="hint" if is_shortened(self.run.trainer) else None,
+                severity="hint" if is_unsure else None,
             )
         if is_final and (idle := [e for e in unreached if e.parameter not in used]):
             layers = layers_of(idle)
@@ -137,13 +141,10 @@ class NoGradient(LedgerCheck):
         self.report(layers[0], message, fix, modules=layers, severity=severity)
 
 
-def _shows_gradients(state: object, parameter: object) -> bool:
+def _shows_an_update(state: object) -> bool:
     """Whether an optimizer's state for a parameter holds a momentum, or the like, above zero."""
     # Some optimizers also keep settings of their own there.
-    if not (isinstance(state, dict) and isinstance(parameter, Tensor)):
-        return False
-    return any(
-        isinstance(value, Tensor) and value.shape == parameter.shape and is_nonzero(value)
-        for name, value in state.items()
-        if name != "step"
-    )
+    fields = state if isinstance(state, dict) else {}
+    is_set = {name: is_nonzero(each) for name, each in fields.items() if isinstance(each, Tensor)}
+    # Adagrad fills its sums before any step.
+    return is_set.pop("step", True) and any(is_set.values())

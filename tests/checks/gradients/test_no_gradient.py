@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -115,16 +116,27 @@ def test_an_unused_layer_is_a_hint(job):
     assert "no-gradient" in [hint.rule for hint in assert_sound(job)]
 
 
-def with_adam(job):
-    return varied(job, configure_optimizers=lambda self: torch.optim.AdamW(self.parameters()))
+def resumed_with(optimizer, job):
+    job = varied(job, configure_optimizers=lambda self: optimizer(self.parameters()))
+    return resumed(job, after_steps=8)
 
 
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.Adafactor])
 @pytest.mark.parametrize("cut", [torch.Tensor.detach, lambda x: 0 * x], ids=["detach", "zero"])
-def test_a_part_that_learned_before_a_resume_is_quiet(cut):
-    job = with_adam(through(lambda self, x: x if self.current_epoch == 0 else cut(x)))
-    assert "no-gradient" not in [hint.rule for hint in assert_sound(resumed(job, after_steps=8))]
+def test_a_part_that_learned_before_a_resume_is_sound(cut, optimizer):
+    job = through(lambda self, x: x if self.current_epoch == 0 else cut(x))
+    assert_sound(resumed_with(optimizer, job))
 
 
-@pytest.mark.parametrize("kind", ["detach", "round"])
-def test_a_part_that_never_learned_is_named_after_a_resume(kind):
-    assert_named("no-gradient", resumed(with_adam(CUTS[kind]), after_steps=8), where="parts.side")
+@pytest.mark.parametrize(
+    ("kind", "optimizer", "severity"),
+    [
+        ("detach", torch.optim.AdamW, "warning"),
+        ("detach", partial(torch.optim.Adagrad, initial_accumulator_value=0.1), "warning"),
+        ("round", torch.optim.AdamW, "warning"),
+        ("round", partial(torch.optim.SGD, momentum=0.9, weight_decay=0.01), "hint"),
+    ],
+)
+def test_a_part_that_never_learned_is_named_after_a_resume(kind, optimizer, severity):
+    job = resumed_with(optimizer, CUTS[kind])
+    assert_named("no-gradient", job, where="parts.side", severity=severity)
