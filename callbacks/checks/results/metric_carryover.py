@@ -60,8 +60,8 @@ class MetricCarryover(Check):
         "cumulative" or "history". A hand-written total is found only when a logged score is its
         quotient, and a list when a score is its mean or the epoch's closing hook reads all of it;
         neither is followed from one loader to the next. It misses metrics in global variables,
-        and those that are updated in compiled code. A MeanMetric that an evaluation updates only
-        once passes for a record of the epochs.
+        and those that are updated in compiled code. What a resume restores is taken on trust, so
+        a metric that is never reset shows only in the second epoch after it.
     """
 
     rule = "metric-carryover"
@@ -77,8 +77,9 @@ class MetricCarryover(Check):
         self._first_batch: int | None = None
         # Metrics that spanned two training epochs, with their resets and updates at that time.
         self._suspects: dict[Followed, tuple[int, int]] = {}
-        # Metrics that began training with an earlier call's batches, which a window may do.
-        self._heirs: list[Followed] = []
+        # Metrics that began training with an earlier call's batches, as a window may, and the step
+        # at which each was first computed.
+        self._heirs: dict[Followed, int] = {}
 
     @override
     def on_train_epoch_start(self) -> None:
@@ -127,7 +128,7 @@ class MetricCarryover(Check):
     @override
     def on_end(self) -> None:
         self._report_totals(self._training, "training")
-        self._judge_heirs(self._heirs.copy())
+        self._judge_heirs(list(self._heirs))
         for followed, (resets, _) in self._suspects.items():
             followed.settle(self._reads.phase)
             if followed.resets == resets and not followed.is_windowed:
@@ -160,8 +161,7 @@ class MetricCarryover(Check):
             return
         epochs = sum(phase.activity == "training" for phase in followed.sources)
         if epochs == 1:
-            if followed not in self._heirs:
-                self._heirs.append(followed)
+            self._heirs.setdefault(followed, self.run.step)
             return
         resets, updates = self._suspects.get(followed, (-1, 0))
         if resets != followed.resets:
@@ -171,21 +171,27 @@ class MetricCarryover(Check):
 
     def _judge_heirs(self, heirs: list[Followed]) -> None:
         for followed in heirs:
-            self._heirs.remove(followed)
+            read = ("training", self._heirs.pop(followed))
             if not followed.is_windowed:
-                self._report_metric(followed, EARLIER_CALL, _RESET, activity="training")
+                self._report_metric(followed, EARLIER_CALL, _RESET, read=read)
 
     def _report_metric(
-        self, followed: Followed, origin: str, fix: str, is_hint: bool = False, activity: str = ""
+        self,
+        followed: Followed,
+        origin: str,
+        fix: str,
+        is_hint: bool = False,
+        read: tuple[str, int] | None = None,
     ) -> None:
-        activity = activity or followed.sources[-1].activity
+        activity, step = read or (followed.sources[-1].activity, self.run.step)
         self.report(
             followed.path,
             f"{followed.path} ({type(followed.metric).__name__}) still held batches from {origin} "
-            f"when it was computed for {activity}, at step {self.run.step}.\n{_WHY}",
+            f"when it was computed for {activity}, at step {step}.\n{_WHY}",
             fix,
             modules=[followed.path.partition("[")[0]],
             severity="hint" if is_hint else None,
+            step=step,
         )
 
     def _report_totals(self, totals: RunningTotals, activity: str) -> None:
@@ -203,10 +209,8 @@ def _spans_by_design(followed: Followed) -> bool:
     metric = followed.metric
     is_general = isinstance(metric, BaseAggregator) or not _is_from_torchmetrics(type(metric))
     # One value for each epoch makes a record of the epochs.
-    latest = followed.sources[-1]
-    # Epochs are counted from 0 and evaluations from 1, and a new record may begin with a value.
-    spare = latest.activity == "training" or not followed.inherited
-    is_record = is_general and followed.updates - followed.inherited <= latest.number + spare
+    values = followed.updates - (0 if followed.is_fed_by_batches else followed.inherited)
+    is_record = is_general and values <= followed.sources[-1].number + 1
     return (
         is_record
         or is_meant_to_last(followed.path)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple
 
+from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.wrappers import MinMaxMetric, Running
@@ -14,6 +15,7 @@ from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.stand_ins import restore
 from lit_guide.callbacks._support import internals, position
 from lit_guide.callbacks._support.module_hooks import is_capturing
+from lit_guide.callbacks._support.namespaces import is_a
 from lit_guide.callbacks.checks.results.monitors import validates_within_epochs
 from lit_guide.callbacks.checks.results.score_keepers import kept_values
 
@@ -37,19 +39,26 @@ class Followed:
         updates: How many updates have been settled since the last reset.
         inherited: How many of them are older than this Trainer call.
         resets: How many resets have been noticed.
-        is_windowed: Whether it has been reset in the middle of a training epoch.
+        is_windowed: Whether it has been reset before a training epoch's end.
+        is_fed_by_batches: Whether a step or a batch's hook has updated it.
+        was_read_by_a_batch: Whether one of those made the latest `compute`.
         value: What `compute` last returned, if that was one number.
     """
 
     def __init__(
-        self, path: str, metric: Metric, phase: Phase, on_read: Callable[["Followed"], None]
+        self,
+        path: str,
+        metric: Metric,
+        phase: Phase,
+        on_read: Callable[["Followed"], None],
+        module: LightningModule,
     ) -> None:
         self.path, self.metric = path, metric
         self.updates = metric.update_count
         self.inherited = self.updates if phase.activity == EARLIER_CALL else 0
         self.sources = [phase] if self.updates else []
         self.resets = self._calls = 0
-        self.is_windowed = False
+        self.is_windowed = self.is_fed_by_batches = self.was_read_by_a_batch = False
         self.value: Tensor | None = None
         update, compute = vars(metric)["update"], vars(metric)["compute"]
         # Such a `forward` updates twice, the second time on a state that it throws away.
@@ -59,6 +68,7 @@ class Followed:
         def counted_update(*args: Any, **kwargs: Any) -> Any:
             if not (is_capturing() or (updates_twice and internals.is_scoring_one_batch(metric))):
                 self._calls += 1
+                self.is_fed_by_batches = self.is_fed_by_batches or _is_in_a_batch(module)
             return update(*args, **kwargs)
 
         @wraps(compute)
@@ -67,17 +77,24 @@ class Followed:
             if not (is_capturing() or internals.is_scoring_one_batch(metric)):
                 is_number = isinstance(value, Tensor) and value.numel() == 1
                 self.value = value.detach() if is_number else None
+                self.was_read_by_a_batch = _is_in_a_batch(module)
                 on_read(self)
             return value
 
         self._wrappers = {"update": counted_update, "compute": noted_compute}
         vars(metric).update(self._wrappers)
 
-    def settle(self, phase: Phase) -> None:
-        """Books the latest updates under a phase. A count that doesn't add up shows a reset."""
+    def settle(self, phase: Phase, interrupted: Phase | None = None) -> None:
+        """Books the latest updates under a phase. A count that doesn't add up shows a reset.
+
+        Args:
+            phase: The one that has been running.
+            interrupted: A training epoch whose end can't have been the reason for a reset.
+        """
         count = self.metric.update_count
         if count != self.updates + self._calls:
             self.is_windowed |= phase.activity == "training" and phase in self.sources and count > 0
+            self.is_windowed |= self.sources[-1:] == [interrupted]
             self.sources, self.inherited = [], 0
             self.resets += 1
         if count and self._calls and phase not in self.sources:
@@ -105,6 +122,7 @@ class MetricReads(Observer):
         self.phase = Phase(EARLIER_CALL, 0)
         self.is_pooling = False
         self._evaluations = 0
+        self._interrupted: Phase | None = None
 
     @override
     def on_train_epoch_start(self) -> None:
@@ -121,6 +139,11 @@ class MetricReads(Observer):
     @override
     def on_eval_start(self) -> None:
         self._evaluations += 1
+        self._settle_last_batch()
+        if self.phase.activity == "training" and not position.is_epochs_last_batch(
+            self.run.trainer
+        ):
+            self._interrupted = self.phase
         self._find_metrics()
         self._enter(Phase(self.run.activity, self._evaluations))
 
@@ -137,6 +160,7 @@ class MetricReads(Observer):
 
     @override
     def on_train_epoch_end(self) -> None:
+        self._settle_last_batch()
         self._resume_training()
 
     @override
@@ -148,10 +172,18 @@ class MetricReads(Observer):
         if self.phase.activity == EARLIER_CALL:
             self._find_metrics()
         self._enter(Phase("training", self.run.trainer.current_epoch))
+        self._interrupted = None
+
+    def _settle_last_batch(self) -> None:
+        """A window may happen to close with an epoch's last batch."""
+        if self.phase.activity == "training":
+            for followed in self.followed.values():
+                if followed.was_read_by_a_batch:
+                    followed.settle(self.phase, interrupted=self.phase)
 
     def _enter(self, phase: Phase) -> None:
         for followed in self.followed.values():
-            followed.settle(self.phase)
+            followed.settle(self.phase, self._interrupted)
         self.phase, self.is_pooling = phase, False
 
     def _find_metrics(self) -> None:
@@ -169,15 +201,23 @@ class MetricReads(Observer):
             self.followed.pop(key).release()
         for key, (path, metric) in found.items():
             if key not in self.followed and vars(metric).keys() >= {"update", "compute"}:
-                followed = self.followed[key] = Followed(path, metric, self.phase, self._was_read)
+                followed = Followed(path, metric, self.phase, self._was_read, self.run.module)
+                self.followed[key] = followed
                 # Restored state belongs to the run that goes on, and to no phase that was seen.
-                if followed.inherited and position.is_resuming(self.run.trainer):
+                if followed.inherited and self._restores_metrics():
                     followed.sources = []
+
+    def _restores_metrics(self) -> bool:
+        return is_a(self.run.module, "GuideModule") and position.is_resuming(self.run.trainer)
 
     def _was_read(self, followed: Followed) -> None:
         self.run.call(self, self._tell_readers, followed)
 
     def _tell_readers(self, followed: Followed) -> None:
-        followed.settle(self.phase)
+        followed.settle(self.phase, self._interrupted)
         for reader in self.readers:
             reader(followed)
+
+
+def _is_in_a_batch(module: LightningModule) -> bool:
+    return (internals.running_hook(module) or "").endswith(("_step", "_batch_end"))

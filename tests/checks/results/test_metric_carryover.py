@@ -333,8 +333,35 @@ def test_state_that_is_meant_to_last_is_sound_in_later_calls(job):
     assert_sound(twice(job))
 
 
-@pytest.mark.parametrize("epochs", [1, 2])
-def test_what_an_earlier_call_left_for_training_is_named(epochs):
+@pytest.mark.parametrize("limit_val_batches", [0, 1])
+def test_a_window_that_closes_with_an_epoch_of_a_later_fit_is_sound(limit_val_batches):
+    class GoesOn(Windows):
+        def run(self, trainer):
+            trainer.fit(self)
+            trainer.fit_loop.max_epochs = 7
+            trainer.fit(self)
+
+    assert_sound(GoesOn, max_epochs=4, limit_val_batches=limit_val_batches)
+
+
+def test_a_mean_that_is_left_for_a_test_of_one_batch_is_named():
+    class LeavesAMean(LeftForTheTest):
+        def __init__(self):
+            super().__init__(faulty=True)
+            self.score = tm.MeanMetric()
+
+        def validation_step(self, batch, batch_idx):
+            self.score.update(self.loss(batch))
+
+        def test_step(self, batch, batch_idx):
+            self.score.update(self.loss(batch))
+            self.log("test_loss", self.score)
+
+    assert_named(RULE, LeavesAMean, where="an earlier Trainer call", limit_test_batches=1)
+
+
+@pytest.mark.parametrize(("epochs", "resumes"), [(1, False), (2, False), (2, True)])
+def test_what_an_earlier_call_left_for_training_is_named(epochs, resumes):
     class TestedFirst(Twin):
         def test_step(self, batch, batch_idx):
             self.score.update(self(batch[0]), batch[1])
@@ -345,16 +372,43 @@ def test_what_an_earlier_call_left_for_training_is_named(epochs):
             return self.loss(batch)
 
         def run(self, trainer):
+            first = quiet_trainer(limit_val_batches=0)
+            first.fit(TestedFirst())
+            first.save_checkpoint("first.ckpt")
             trainer.test(self, self.val_dataloader(), verbose=False)
-            trainer.fit(self)
+            trainer.fit(self, ckpt_path="first.ckpt" if resumes else None)
 
     options = {"max_epochs": epochs, "limit_val_batches": 0}
-    assert_named(RULE, TestedFirst, where="an earlier Trainer call", **options)
+    finding = assert_named(RULE, TestedFirst, where="an earlier Trainer call", **options)
+    assert finding.step == (16 if resumes else 8)
 
 
 @pytest.mark.parametrize(("job", "interval"), [(NestedCollection, 3), (Totals, 1)])
 def test_validation_within_an_epoch_is_sound(job, interval):
     assert_sound(job, val_check_interval=interval)
+
+
+class ResetByValidation(Twin):
+    def training_step(self, batch, batch_idx):
+        self.score.update(self(batch[0]), batch[1])
+        self.log("train_acc", self.score.compute())
+        return self.loss(batch)
+
+    def on_validation_end(self):
+        if not self.faulty:
+            self.score.reset()
+
+
+ACROSS_EPOCHS = {"val_check_interval": 5, "check_val_every_n_epoch": None}
+
+
+@pytest.mark.parametrize("job", [Windows, ResetByValidation])
+def test_a_window_that_ends_with_a_validation_is_sound(job):
+    assert_sound(job, **ACROSS_EPOCHS)
+
+
+def test_a_training_metric_that_no_validation_resets_is_named():
+    assert_named(RULE, lambda: ResetByValidation(faulty=True), where="score", **ACROSS_EPOCHS)
 
 
 def test_one_score_over_all_loaders_is_a_hint():
