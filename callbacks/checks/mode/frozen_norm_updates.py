@@ -24,6 +24,8 @@ from lit_guide.callbacks.checks.mode.parts import (
 # Weights may rest for a while in a GAN or a target network, so the verdict waits this many
 # batches, or until the next epoch.
 _PATIENCE = 200
+# A momentum encoder may be updated only inside the next training step.
+_FEWEST_STEPS = 2
 _SAMPLE_SIZE = 256
 
 
@@ -35,6 +37,12 @@ class _Suspect:
     values: list[Tensor]
     step: int
     is_cut_off: bool
+    steps_to_wait: int
+    has_rested: bool = False
+
+    def is_unchanged(self) -> bool:
+        pairs = zip(self.values, _samples(self.weights), strict=True)
+        return all(torch.equal(then.cpu(), now.cpu()) for then, now in pairs)
 
 
 class FrozenNormUpdates(Check):
@@ -65,8 +73,8 @@ class FrozenNormUpdates(Check):
 
     Known false alarms and misses:
         It warns of statistics that are meant to adapt to a new domain, and of a target network
-        that is refreshed less than once an epoch and once in 200 batches. It misses layers that
-        are frozen for less than that.
+        that isn't refreshed within its first epoch or 200 batches. It misses layers that are
+        frozen for less than that.
     """
 
     rule = "frozen-norm-updates"
@@ -79,7 +87,9 @@ class FrozenNormUpdates(Check):
         self._updated: set[int] = set()
         self._ever_trained: set[int] = set()
         self._suspects: dict[nn.Module, _Suspect] = {}
+        self._steps_to_wait: dict[nn.Module, int] = {}
         self._batches_waited = 0
+        self._is_last_chance = False
 
     @override
     def on_train_epoch_start(self) -> None:
@@ -89,8 +99,10 @@ class FrozenNormUpdates(Check):
     def on_train_batch_start(self, batch: Any) -> None:
         self._batches_waited += 1
         is_due = self._suspects and self._batches_waited > _PATIENCE
-        if is_due and all(map(self._has_had_time_to_move, self._suspects.values())):
+        if self._is_last_chance:
             self._judge()
+        elif is_due and all(map(self._has_had_time_to_move, self._suspects.values())):
+            self._give_last_chance()
         if self.run.is_probed:
             self._means = {
                 layer: mean.clone()
@@ -102,7 +114,9 @@ class FrozenNormUpdates(Check):
 
     @override
     def on_before_update(self, optimizer: Optimizer) -> None:
-        if self._means:
+        if self._is_last_chance:
+            self._ever_trained |= trained_by(optimizer)
+        elif self._means:
             self._trained |= trained_by(optimizer)
             self._updated |= _held_by([optimizer])
 
@@ -139,8 +153,8 @@ class FrozenNormUpdates(Check):
                     self._batches_waited = 0
                     self.listen_on_every_step("on_train_batch_start")
                 is_cut_off = all(w.requires_grad and id(w) in updated for w in weights)
-                samples = _samples(weights)
-                self._suspects[layer] = _Suspect(weights, samples, self.run.step, is_cut_off)
+                samples, wait = _samples(weights), self._steps_to_wait.get(layer, _FEWEST_STEPS)
+                self._suspects[layer] = _Suspect(weights, samples, self.run.step, is_cut_off, wait)
 
     @override
     def on_end(self) -> None:
@@ -148,11 +162,17 @@ class FrozenNormUpdates(Check):
         self._judge()
 
     def _has_had_time_to_move(self, suspect: _Suspect) -> bool:
-        """A momentum encoder may be updated only inside the next training step."""
-        return self.run.step - suspect.step >= 2
+        return self.run.step - suspect.step >= suspect.steps_to_wait
+
+    def _give_last_chance(self) -> None:
+        """A target network may be refreshed inside an epoch's first batch."""
+        self._is_last_chance = True
+        self.listen_on_every_step("on_train_batch_start", "on_before_update")
+        for suspect in self._suspects.values():
+            suspect.has_rested = suspect.is_unchanged()
 
     def _judge(self) -> None:
-        suspects, self._suspects = self._suspects, {}
+        suspects, self._suspects, self._is_last_chance = self._suspects, {}, False
         self.listen_on_every_step()
         frozen: dict[str, nn.Module] = {}
         following: dict[str, nn.Module] = {}
@@ -160,11 +180,15 @@ class FrozenNormUpdates(Check):
             path = self.run.path(layer)
             if path is None or self.is_ignored(path):
                 continue
-            now = (sample.cpu() for sample in _samples(suspect.weights))
-            if all(torch.equal(a.cpu(), b) for a, b in zip(suspect.values, now, strict=True)):
+            is_trained = not self._ever_trained.isdisjoint(map(id, suspect.weights))
+            # Being unfrozen in that batch doesn't undo the drift before it.
+            if suspect.is_unchanged() or (suspect.has_rested and is_trained):
                 frozen[path] = layer
-            elif self._ever_trained.isdisjoint(map(id, suspect.weights)):
+            elif not is_trained:
                 following[path] = layer
+                # The next look may begin just after a refresh, so it must outlast the gap.
+                waited = self.run.step - suspect.step
+                self._steps_to_wait.setdefault(layer, 2 * waited)
         if frozen:
             first = suspects[next(iter(frozen.values()))]
             state = "the weights are frozen"

@@ -125,6 +125,36 @@ def test_a_momentum_update_in_the_step_is_a_hint_wherever_epochs_end(batches):
     assert RULE in {hint.rule for hint in hints}
 
 
+@pytest.mark.parametrize("steps", [13, 24])
+def test_a_target_that_is_refreshed_in_each_epochs_first_step_is_a_hint(steps):
+    class Refreshes(Momentum):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx == 0:
+                self.target.load_state_dict(self.previous)
+
+        def on_train_epoch_start(self):
+            self.previous = copy.deepcopy(self.net.state_dict())
+
+    assert RULE in {hint.rule for hint in assert_sound(Refreshes, max_steps=steps)}
+
+
+@pytest.mark.parametrize("every", [3, 5, 7])
+@pytest.mark.parametrize("steps", [13, 22, 45])
+def test_a_periodic_target_is_a_hint_wherever_the_run_ends(every, steps):
+    hints = assert_sound(lambda: Momentum(every), max_epochs=9, max_steps=steps)
+    assert RULE in {hint.rule for hint in hints}
+
+
+def test_a_backbone_whose_weights_are_set_once_is_named_in_the_end():
+    def load(module):
+        if module.global_step == 4:
+            nn.init.constant_(module.backbone[1].weight, 0.5)
+
+    assert_named(
+        RULE, lambda: with_callbacks(frozen(), at("on_train_batch_end", load)), max_epochs=5
+    )
+
+
 def finetunes(train_bn):
     class Finetunes(Probe):
         def configure_optimizers(self):
