@@ -9,6 +9,7 @@ from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.plan import Plan, planned_run
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.short_run import is_shortened
+from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.gradients.schedule_fit import (
     fits_steps,
     ignores_accumulation,
@@ -155,16 +156,19 @@ class SchedulerMismatch(Check):
         plan = planned_run(self.run.trainer)
         self._compare_rates()
         self._catch_up()
+        verdicts: list[tuple[str, str, str]] = []
         for pace in self._paces:
             if pace.updates >= _FEWEST_UPDATES and not pace.was_reset:
                 size = size_of(pace.scheduler, (plan.epochs, plan.steps, plan.batches))
                 if verdict := self._verdict(pace, size, plan, is_final):
-                    self._report(pace.name, *verdict)
+                    verdicts.append((pace.name, *verdict))
         if self._has_waited(self._epochs, self._batches, is_final):
             for optimizer in self._unchanged_rates:
                 if id(optimizer) not in self._scheduled and lost_its_scheduler(optimizer):
-                    self._report(f"The scheduler of {type(optimizer).__name__}", *self._never(None))
+                    name = f"The scheduler of {type(optimizer).__name__}"
+                    verdicts.append((name, *self._never(None)))
                 self._scheduled.add(id(optimizer))
+        self._report(verdicts)
 
     def _verdict(
         self, pace: Pace, size: Size, plan: Plan, is_final: bool
@@ -245,10 +249,19 @@ class SchedulerMismatch(Check):
             fix = "call its step() in lr_scheduler_step, or remove that override."
         return "was never advanced.\nThe learning rate stays at the schedule's first value.", fix
 
-    def _report(self, name: str, seen: str, fix: str) -> None:
-        message = f"{name} {seen}".replace(".\n", f", as seen at step {self.run.step}.\n", 1)
-        # An `ignore` entry may give the class or the attribute without what follows in brackets.
-        if not self.is_ignored(name.partition(" (")[0]):
+    def _report(self, verdicts: list[tuple[str, str, str]]) -> None:
+        """Schedulers that need the same fix share a finding."""
+        by_fix: dict[str, dict[str, str]] = {}
+        for name, seen, fix in verdicts:
+            # An `ignore` entry may give the class or the attribute without the brackets.
+            if not (self.is_ignored(name) or self.is_ignored(name.partition(" (")[0])):
+                by_fix.setdefault(fix, {})[name] = seen
+        for fix, seen_of in by_fix.items():
+            name, *others = seen_of
+            ending = f", as seen at step {self.run.step}."
+            if others:
+                ending += f" The same mistake affects {shortlist(others)}."
+            message = f"{name} {seen_of[name]}".replace(".\n", f"{ending}\n", 1)
             self.report(name, message, fix, cause=fix)
 
 

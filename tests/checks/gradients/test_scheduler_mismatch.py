@@ -135,6 +135,8 @@ def test_of_two_schedulers_of_one_class_the_wrong_one_is_named(intervals, place)
 
     assert_named(RULE, lambda: Twins(intervals), where=f"CosineAnnealingLR (scheduler {place})")
     assert_sound(lambda: Twins(("step", "step")))
+    both = assert_named(RULE, lambda: Twins(("epoch", "epoch")), where="(scheduler 1 of 2)")
+    assert "The same mistake affects CosineAnnealingLR (scheduler 2 of 2)." in both.message
     guard = Guard(ignore=[f"{RULE}:CosineAnnealingLR"])
     run_job(lambda: Twins(intervals), guard)
     assert RULE not in [finding.rule for finding in guard.findings]
