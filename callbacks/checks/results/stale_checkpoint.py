@@ -89,17 +89,19 @@ class StaleCheckpoint(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._savers: list[_Saver] = []
-        self._epoch_start = self._longest_epoch = 0
+        self._run_start = self._epoch_start = self._longest_epoch = 0
         self._logged_by_validation: set[str] = set()
 
     @override
     def on_train_start(self) -> None:
-        self._epoch_start = self.run.step
+        self._run_start = self._epoch_start = self.run.step
         self._savers = [
             _Saver(each, each.current_score, internals.last_saved_step(each), self.run.step)
             for each in checkpoint_callbacks(self.run.trainer)
             if (each.monitor or each.save_last) and not isinstance(each, Checkpoint)
         ]
+        for saver in self._savers:
+            saver.last_modified = _modified(saver.callback)
         if not self._savers or self.run.trainer.fast_dev_run:
             self.retire()
         saves_by_epoch = all(saver.callback.every_n_epochs for saver in self._savers)
@@ -218,9 +220,12 @@ class StaleCheckpoint(Check):
     def _report_behind(self, saver: _Saver, is_hint: bool = False) -> None:
         callback = saver.callback
         occasion = f"{callback.monitor} improves" if _was_passed_over(saver) else "a save is due"
+        content = f"holds step {saver.last_step}"
+        if saver.last_step == self._run_start:
+            content = "is still the file from before this run"
         self.report(
             os.path.basename(callback.last_model_path),
-            f"last.ckpt holds step {saver.last_step}, while the run is at step {self.run.step}: "
+            f"last.ckpt {content}, while the run is at step {self.run.step}: "
             f"{described(callback)} rewrites it only when {occasion}.\n{_DROPS_TRAINING}",
             _KEEP_LAST_APART,
             cause="last",

@@ -7,6 +7,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_guide.callbacks import Checkpoint
 from tests.checks.jobs import Job, assert_named, assert_sound
+from tests.helpers import quiet_trainer
 
 RULE = "stale-checkpoint"
 BEST_AND_LAST = {"monitor": "val_loss", "save_last": True}
@@ -73,6 +74,17 @@ def test_a_last_that_misses_the_end_is_named():
 def test_a_last_that_falls_far_behind_is_named_during_the_run():
     finding = assert_named(RULE, lambda: Saving((2, 3, 4, 1), **BEST_AND_LAST), max_epochs=4)
     assert finding.step == 24
+
+
+def test_a_last_that_an_earlier_run_wrote_is_not_given_a_step():
+    def build():
+        job = Saving((3, 2, 1), **BEST_AND_LAST)
+        quiet_trainer(max_epochs=3, callbacks=[job.saver], enable_checkpointing=True).fit(job)
+        job.losses = (5, 5, 5)
+        return job
+
+    finding = assert_named(RULE, build, where="last.ckpt is still the file from before this run")
+    assert "holds step" not in finding.message
 
 
 def test_a_last_that_catches_up_at_once_is_sound():
