@@ -24,8 +24,6 @@ from lit_guide.callbacks.checks.mode.parts import (
 # Weights may rest for a while in a GAN or a target network, so the verdict waits this many
 # batches, or until the next epoch.
 _PATIENCE = 200
-# A momentum encoder may be updated only inside the next training step.
-_FEWEST_STEPS = 2
 _SAMPLE_SIZE = 256
 
 
@@ -37,7 +35,6 @@ class _Suspect:
     values: list[Tensor]
     step: int
     is_cut_off: bool
-    steps_to_wait: int
     has_rested: bool = False
 
     def is_unchanged(self) -> bool:
@@ -74,7 +71,8 @@ class FrozenNormUpdates(Check):
     Known false alarms and misses:
         It warns of statistics that are meant to adapt to a new domain, and of a target network
         that isn't refreshed within its first epoch or 200 batches. It misses layers that are
-        frozen for less than that.
+        frozen for less than that. One whose weights your code sets in that time passes for a
+        target network, and gets only the hint.
     """
 
     rule = "frozen-norm-updates"
@@ -87,7 +85,8 @@ class FrozenNormUpdates(Check):
         self._updated: set[int] = set()
         self._ever_trained: set[int] = set()
         self._suspects: dict[nn.Module, _Suspect] = {}
-        self._steps_to_wait: dict[nn.Module, int] = {}
+        # Their weights were seen to change without an optimizer, and may rest for any time.
+        self._followers: set[nn.Module] = set()
         self._batches_waited = 0
         self._is_last_chance = False
 
@@ -142,6 +141,8 @@ class FrozenNormUpdates(Check):
             weights = list(layer.parameters()) if has_weights(layer) else around
             if not weights or not active.isdisjoint(map(id, weights)):
                 continue
+            if layer in self._followers and self._ever_trained.isdisjoint(map(id, weights)):
+                continue
             # Trainable in a frozen block, as BackboneFinetuning leaves it, it is meant to adapt.
             is_left_trainable = any(weight.grad is not None for weight in weights) and (
                 any(weight.requires_grad for weight in weights)
@@ -153,8 +154,8 @@ class FrozenNormUpdates(Check):
                     self._batches_waited = 0
                     self.listen_on_every_step("on_train_batch_start")
                 is_cut_off = all(w.requires_grad and id(w) in updated for w in weights)
-                samples, wait = _samples(weights), self._steps_to_wait.get(layer, _FEWEST_STEPS)
-                self._suspects[layer] = _Suspect(weights, samples, self.run.step, is_cut_off, wait)
+                samples = _samples(weights)
+                self._suspects[layer] = _Suspect(weights, samples, self.run.step, is_cut_off)
 
     @override
     def on_end(self) -> None:
@@ -162,7 +163,8 @@ class FrozenNormUpdates(Check):
         self._judge()
 
     def _has_had_time_to_move(self, suspect: _Suspect) -> bool:
-        return self.run.step - suspect.step >= suspect.steps_to_wait
+        """A momentum encoder may be updated only inside the next training step."""
+        return self.run.step - suspect.step >= 2
 
     def _give_last_chance(self) -> None:
         """A target network may be refreshed inside an epoch's first batch."""
@@ -186,9 +188,7 @@ class FrozenNormUpdates(Check):
                 frozen[path] = layer
             elif not is_trained:
                 following[path] = layer
-                # The next look may begin just after a refresh, so it must outlast the gap.
-                waited = self.run.step - suspect.step
-                self._steps_to_wait.setdefault(layer, 2 * waited)
+                self._followers.add(layer)
         if frozen:
             first = suspects[next(iter(frozen.values()))]
             state = "the weights are frozen"

@@ -145,14 +145,39 @@ def test_a_periodic_target_is_a_hint_wherever_the_run_ends(every, steps):
     assert RULE in {hint.rule for hint in hints}
 
 
-def test_a_backbone_whose_weights_are_set_once_is_named_in_the_end():
+def test_a_backbone_whose_weights_are_set_once_is_a_hint():
     def load(module):
         if module.global_step == 4:
             nn.init.constant_(module.backbone[1].weight, 0.5)
 
-    assert_named(
-        RULE, lambda: with_callbacks(frozen(), at("on_train_batch_end", load)), max_epochs=5
-    )
+    def build():
+        return with_callbacks(frozen(), at("on_train_batch_end", load))
+
+    assert_named(RULE, build, severity="hint", where="backbone.1")
+
+
+def test_a_target_that_is_refreshed_every_few_epochs_is_a_hint():
+    class Refreshes(Momentum):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if self.current_epoch % 5 == 0 and self.trainer.is_last_batch:
+                self.target.load_state_dict(self.net.state_dict())
+
+    assert RULE in {hint.rule for hint in assert_sound(Refreshes, max_epochs=10)}
+
+
+def test_a_momentum_encoder_does_not_hide_a_backbone_that_is_frozen_for_a_while():
+    class Both(Momentum):
+        def __init__(self):
+            super().__init__()
+            self.backbone = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+
+        def forward(self, inputs):
+            return self.net(self.backbone(inputs))
+
+        def on_train_epoch_start(self):
+            self.backbone.requires_grad_(self.current_epoch not in (1, 2))
+
+    assert_named(RULE, Both, where="backbone.1", max_epochs=6)
 
 
 def finetunes(train_bn):
