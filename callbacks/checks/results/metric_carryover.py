@@ -60,8 +60,11 @@ class MetricCarryover(Check):
         "cumulative" or "history". A hand-written total is found only when a logged score is its
         quotient, and a list when a score is its mean or the epoch's closing hook reads all of it;
         neither is followed from one loader to the next. It misses metrics in global variables,
-        and those that are updated in compiled code. What a resume restores is taken on trust, so
-        a metric that is never reset shows only in the second epoch after it.
+        and those that are updated in compiled code. A MeanMetric that an evaluation updates only
+        once passes for a record of the epochs. A training metric that is reset inside a batch
+        passes for a window, which may begin with an earlier Trainer call's batches. What a
+        GuideModule restores is taken on trust, so a metric that is never reset shows only in the
+        second epoch after a resume.
     """
 
     rule = "metric-carryover"

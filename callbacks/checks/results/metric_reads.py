@@ -204,11 +204,16 @@ class MetricReads(Observer):
                 followed = Followed(path, metric, self.phase, self._was_read, self.run.module)
                 self.followed[key] = followed
                 # Restored state belongs to the run that goes on, and to no phase that was seen.
-                if followed.inherited and self._restores_metrics():
+                if followed.inherited and self._is_resumed(followed):
                     followed.sources = []
 
-    def _restores_metrics(self) -> bool:
-        return is_a(self.run.module, "GuideModule") and position.is_resuming(self.run.trainer)
+    def _is_resumed(self, followed: Followed) -> bool:
+        trainer = self.run.trainer
+        if not position.is_resuming(trainer):
+            return False
+        # Other modules restore no metrics, but one in a retry loop still holds its epoch's start.
+        batches = position.current(trainer).batches
+        return is_a(self.run.module, "GuideModule") or followed.inherited == batches
 
     def _was_read(self, followed: Followed) -> None:
         self.run.call(self, self._tell_readers, followed)

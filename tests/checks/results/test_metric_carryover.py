@@ -383,6 +383,41 @@ def test_what_an_earlier_call_left_for_training_is_named(epochs, resumes):
     assert finding.step == (16 if resumes else 8)
 
 
+class Retried(Twin):
+    """Fails at a step of the second epoch, and the same object resumes from step 12."""
+
+    def __init__(self, fails_at):
+        super().__init__()
+        self.fails_at = fails_at
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if self.global_step == self.fails_at:
+            self.fails_at = None
+            raise ConnectionError
+
+    def training_step(self, batch, batch_idx):
+        self.score.update(self(batch[0]), batch[1])
+        return self.loss(batch)
+
+    def on_train_epoch_end(self):
+        self.log("train_acc", self.score.compute())
+        self.score.reset()
+
+    def run(self, trainer):
+        saver = pl.callbacks.ModelCheckpoint(every_n_train_steps=12)
+        first = quiet_trainer(
+            max_epochs=3, limit_val_batches=0, callbacks=[saver], enable_checkpointing=True
+        )
+        with pytest.raises(ConnectionError):
+            first.fit(self)
+        trainer.fit(self, ckpt_path=saver.best_model_path)
+
+
+def test_a_retry_is_named_only_if_it_counts_batches_twice():
+    assert_sound(lambda: Retried(12), limit_val_batches=0)
+    assert_named(RULE, lambda: Retried(14), where="an earlier Trainer call", limit_val_batches=0)
+
+
 @pytest.mark.parametrize(("job", "interval"), [(NestedCollection, 3), (Totals, 1)])
 def test_validation_within_an_epoch_is_sound(job, interval):
     assert_sound(job, val_check_interval=interval)
