@@ -1,6 +1,7 @@
 """The rule no-gradient."""
 
 from torch import Tensor
+from torch.optim import LBFGS
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.run import Run
@@ -48,9 +49,10 @@ class NoGradient(LedgerCheck):
     Known false alarms and misses:
         It warns of a part that is cut off on purpose but left trainable, also if it would join the
         loss much later. After a resume, only the optimizer's state shows that a part had gradients
-        before. Plain SGD keeps none, and weight decay can fill it from gradients of zero, which
-        then get only a hint. It misses gradients that stop in mid-run. Inside compiled code it
-        can't see whether a layer is used, and gives a hint.
+        before, and plain SGD and LBFGS keep none for each part. Weight decay, Adamax and Rprop fill
+        it even from gradients of zero, so where there is such state, zeros get only a hint. It
+        misses gradients that stop in mid-run. Inside compiled code it can't see whether a layer is
+        used, and gives a hint.
     """
 
     rule = "no-gradient"
@@ -66,7 +68,8 @@ class NoGradient(LedgerCheck):
             parameter
             for optimizer in (self.run.trainer.optimizers if self.run.step else ())
             for parameter, state in optimizer.state.items()
-            if _shows_an_update(state)
+            # LBFGS keeps the state of all parameters with the first.
+            if _shows_an_update(state) and not isinstance(optimizer, LBFGS)
         }
 
     @override
@@ -147,4 +150,7 @@ def _shows_an_update(state: object) -> bool:
     fields = state if isinstance(state, dict) else {}
     is_set = {name: is_nonzero(each) for name, each in fields.items() if isinstance(each, Tensor)}
     # Adagrad fills its sums before any step.
-    return is_set.pop("step", True) and any(is_set.values())
+    has_stepped = is_set.pop("step", True)
+    # NAdam and ASGD also keep single numbers, which go by the step and not by the gradients.
+    moments = [name for name in is_set if fields[name].dim()] or list(is_set)
+    return has_stepped and any(is_set[name] for name in moments)

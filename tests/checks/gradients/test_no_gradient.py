@@ -134,6 +134,7 @@ def test_a_part_that_learned_before_a_resume_is_sound(cut, optimizer):
         ("detach", torch.optim.AdamW, "warning"),
         ("detach", partial(torch.optim.Adagrad, initial_accumulator_value=0.1), "warning"),
         ("round", torch.optim.AdamW, "warning"),
+        ("round", torch.optim.NAdam, "warning"),
         ("round", partial(torch.optim.SGD, momentum=0.9, weight_decay=0.01), "hint"),
     ],
 )
