@@ -1,5 +1,6 @@
 """The rule scheduler-mismatch."""
 
+import math
 from typing import Any
 
 from torch.optim import Optimizer
@@ -165,10 +166,15 @@ class SchedulerMismatch(Check):
         if self._has_waited(self._epochs, self._batches, is_final):
             for optimizer in self._unchanged_rates:
                 if id(optimizer) not in self._scheduled and lost_its_scheduler(optimizer):
-                    name = f"The scheduler of {type(optimizer).__name__}"
-                    verdicts.append((name, *self._never(None)))
+                    verdicts.append((self._name_of_lost(optimizer), *self._never(None)))
                 self._scheduled.add(id(optimizer))
         self._report(verdicts)
+
+    def _name_of_lost(self, optimizer: Optimizer) -> str:
+        name, known = f"The scheduler of {type(optimizer).__name__}", self.run.trainer.optimizers
+        if optimizer in known and sum(type(other) is type(optimizer) for other in known) > 1:
+            return f"{name} (optimizer {known.index(optimizer) + 1} of {len(known)})"
+        return name
 
     def _verdict(
         self, pace: Pace, size: Size, plan: Plan, is_final: bool
@@ -238,12 +244,19 @@ class SchedulerMismatch(Check):
     def _never(self, config: Any) -> tuple[str, str]:
         fix = 'return it from configure_optimizers, under the key "lr_scheduler".'
         batches = self.run.trainer.num_training_batches
+        frequency = config.frequency if config is not None and config.interval == "step" else 1
+        may_skip_turns = batches == math.inf or self.run.trainer.accumulate_grad_batches > 1
         if not self.run.module.automatic_optimization:
             fix = "call its step() yourself, as manual optimization requires."
-        elif config is not None and config.interval == "step" and config.frequency > batches:
+        elif frequency > batches:
             fix = (
-                f"lower its frequency of {config.frequency}. Lightning counts it anew in each "
+                f"lower its frequency of {frequency}. Lightning counts it anew in each "
                 f"epoch, and an epoch has {batches} batches."
+            )
+        elif frequency > 1 and may_skip_turns:
+            fix = (
+                f"change its frequency of {frequency}. Lightning counts it in batches, anew "
+                "in each epoch, and skips a turn that falls inside an accumulation window."
             )
         elif config is not None:
             fix = "call its step() in lr_scheduler_step, or remove that override."

@@ -222,3 +222,32 @@ def test_a_frequency_beyond_the_epoch_is_told_to_be_lowered():
     finding = assert_named(RULE, lambda: Scheduled(cosine(2), "step", frequency=10))
     assert "frequency of 10" in finding.fix
     assert "8 batches" in finding.fix
+
+
+def test_a_frequency_that_misses_every_update_is_told_to_be_changed():
+    build = partial(Scheduled, cosine(2), "step", frequency=5)
+    finding = assert_named(RULE, build, accumulate_grad_batches=2, max_epochs=6)
+    assert "change its frequency of 5" in finding.fix
+
+
+def test_the_lost_schedulers_of_two_optimizers_are_both_named():
+    class LosesBoth(Job):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch))
+            for optimizer in self.optimizers():
+                optimizer.step()
+                optimizer.zero_grad()
+
+        def configure_optimizers(self):
+            first, *rest = self.parameters()
+            optimizers = [torch.optim.Adam(part) for part in ([first], rest)]
+            for optimizer in optimizers:
+                lr.StepLR(optimizer, 1)
+            return optimizers
+
+    finding = assert_named(RULE, LosesBoth, where="(optimizer 1 of 2)")
+    assert "(optimizer 2 of 2)" in finding.message
