@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torchmetrics import Metric, SumMetric
+from torchmetrics import CatMetric, Metric, SumMetric
 from torchmetrics.aggregation import BaseAggregator
 from typing_extensions import override
 
@@ -60,11 +60,11 @@ class MetricCarryover(Check):
         "cumulative" or "history". A hand-written total is found only when a logged score is its
         quotient, and a list when a score is its mean or the epoch's closing hook reads all of it;
         neither is followed from one loader to the next. It misses metrics in global variables,
-        and those that are updated in compiled code. A MeanMetric that an evaluation updates only
-        once passes for a record of the epochs. A training metric that is reset inside a batch
-        passes for a window, which may begin with an earlier Trainer call's batches. What a
-        GuideModule restores is taken on trust, so a metric that is never reset shows only in the
-        second epoch after a resume.
+        and those that are updated in compiled code. A MeanMetric that gets one value an epoch
+        passes for a record of the epochs, unless the step of a one-batch evaluation feeds it. A
+        training metric that is reset inside a batch passes for a window, which may begin with an
+        earlier Trainer call's batches. What a GuideModule restores is taken on trust, so a metric
+        that is never reset shows only in the second epoch after a resume.
     """
 
     rule = "metric-carryover"
@@ -140,6 +140,8 @@ class MetricCarryover(Check):
     def _judge(self, followed: Followed) -> None:
         if len(followed.sources) < 2 or self not in self.run.checks or _spans_by_design(followed):
             return
+        if _has_a_value_an_epoch(followed) and not self._scores_a_whole_set(followed):
+            return
         *earlier, latest = followed.sources
         if latest.activity == "training" and all(
             phase.activity in ("training", EARLIER_CALL) for phase in earlier
@@ -157,6 +159,16 @@ class MetricCarryover(Check):
         else:
             fix = "keep one metric for each loader, in an nn.ModuleList."
             self._report_metric(followed, "another loader", fix, is_hint=self._reads.is_pooling)
+
+    def _scores_a_whole_set(self, followed: Followed) -> bool:
+        """Where an evaluation is one batch, as on a graph, one value is all there is to score."""
+        if not followed.is_fed_by_batches or isinstance(followed.metric, CatMetric | SumMetric):
+            return False
+        trainer, split = self.run.trainer, self.run.eval_split
+        limit = getattr(trainer, f"limit_{split}_batches")
+        is_uncut = isinstance(limit, float) and limit == 1
+        is_one_batch = getattr(trainer, f"num_{split}_batches") in (1, [1])
+        return is_uncut and is_one_batch and followed.sources[-1].activity != "training"
 
     def _judge_training(self, followed: Followed) -> None:
         """A window of steps may straddle two epochs. It shows itself by the reset that follows."""
@@ -208,17 +220,19 @@ class MetricCarryover(Check):
             )
 
 
-def _spans_by_design(followed: Followed) -> bool:
+def _has_a_value_an_epoch(followed: Followed) -> bool:
+    """Such a metric may be a record of the epochs."""
     metric = followed.metric
     is_general = isinstance(metric, BaseAggregator) or not _is_from_torchmetrics(type(metric))
-    # One value for each epoch makes a record of the epochs.
     values = followed.updates - (0 if followed.is_fed_by_batches else followed.inherited)
-    is_record = is_general and values <= followed.sources[-1].number + 1
+    return is_general and values <= followed.sources[-1].number + 1
+
+
+def _spans_by_design(followed: Followed) -> bool:
     return (
-        is_record
-        or is_meant_to_last(followed.path)
-        or internals.keeps_only_extremes(metric)
-        or _hides_its_resets(metric)
+        is_meant_to_last(followed.path)
+        or internals.keeps_only_extremes(followed.metric)
+        or _hides_its_resets(followed.metric)
     )
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torchmetrics as tm
 from torch import nn
+from torch.utils.data import DataLoader
 from torchmetrics.functional.classification import multiclass_accuracy
 
 from lit_guide.callbacks import Guard
@@ -358,6 +359,89 @@ def test_a_mean_that_is_left_for_a_test_of_one_batch_is_named():
             self.log("test_loss", self.score)
 
     assert_named(RULE, LeavesAMean, where="an earlier Trainer call", limit_test_batches=1)
+
+
+class Averaged(Job):
+    """Takes the mean of one stage's losses, of every batch or only of the first."""
+
+    def __init__(self, stage, resets=False, first_only=False):
+        super().__init__()
+        self.stage, self.resets, self.first_only = stage, resets, first_only
+        self.mean = tm.MeanMetric()
+
+    def training_step(self, batch, batch_idx):
+        return self.noted("train", self.loss(batch), batch_idx)
+
+    def validation_step(self, batch, batch_idx):
+        self.noted("val", self.loss(batch), batch_idx)
+
+    def noted(self, stage, loss, batch_idx):
+        if stage == self.stage and not (self.first_only and batch_idx):
+            self.mean.update(loss.detach())
+        return loss
+
+    def on_train_epoch_end(self):
+        self.score("train")
+
+    def on_validation_epoch_end(self):
+        self.score("val")
+
+    def score(self, stage):
+        if stage == self.stage:
+            self.log("mean", self.mean.compute())
+            if self.resets:
+                self.mean.reset()
+
+
+class FullBatch(Averaged):
+    def train_dataloader(self):
+        return DataLoader(super().train_dataloader().dataset, 1000, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(super().val_dataloader().dataset, 1000)
+
+
+@pytest.mark.parametrize("sanity_steps", [0, 2])
+def test_a_mean_over_evaluations_of_one_batch_is_named_unless_it_is_reset(sanity_steps):
+    assert_named(RULE, lambda: FullBatch("val"), where="mean", num_sanity_val_steps=sanity_steps)
+    assert_sound(lambda: FullBatch("val", resets=True), num_sanity_val_steps=sanity_steps)
+
+
+def test_a_window_over_training_epochs_of_one_batch_is_sound():
+    class Windowed(FullBatch):
+        def on_train_epoch_start(self):
+            if self.current_epoch % 5 == 0:
+                self.mean.reset()
+
+    assert_sound(lambda: Windowed("train"), max_epochs=12)
+
+
+@pytest.mark.parametrize("kind", [tm.CatMetric, tm.SumMetric, tm.MinMetric])
+def test_a_list_a_count_or_a_best_of_one_batch_evaluations_is_sound(kind):
+    class Keeps(FullBatch):
+        def __init__(self):
+            super().__init__("val")
+            self.mean = kind()
+
+        def on_validation_epoch_end(self):
+            self.log("kept", self.mean.compute().max())
+
+    assert_sound(Keeps)
+
+
+@pytest.mark.parametrize("stage", ["train", "val"])
+@pytest.mark.parametrize("limit", [1, 1.0])
+def test_a_record_of_each_epochs_first_batch_is_sound(stage, limit):
+    assert_sound(lambda: Averaged(stage, first_only=True), **{f"limit_{stage}_batches": limit})
+
+
+def test_a_record_of_epochs_of_one_batch_is_sound():
+    class Recorded(FullBatch):
+        def on_validation_epoch_end(self):
+            self.mean.update(float(self.current_epoch))
+            self.log("mean", self.mean.compute())
+
+    assert_sound(lambda: Recorded("neither"))
 
 
 @pytest.mark.parametrize(("epochs", "resumes"), [(1, False), (2, False), (2, True)])
