@@ -75,10 +75,10 @@ class WeightsNotUpdating(LedgerCheck):
         fit(Model())
 
     Stays quiet on:
-        A warm-up from zero, optimizers that take turns, steps that a loss scaler skips at the
-        start, and a bias whose gradient is only rounding noise. A part whose gradients are cleared
-        by hand while the rest learns gets a hint. So does a half-precision weight whose updates
-        round away while its layer's bias moves.
+        A warm-up from zero, a decay to zero, optimizers that take turns, steps that a loss scaler
+        skips at the start, and a bias whose gradient is only rounding noise. A part whose gradients
+        are cleared by hand while the rest learns gets a hint. So does a half-precision weight whose
+        updates round away while its layer's bias moves.
 
     Known false alarms and misses:
         It warns of a part that is frozen with a learning rate of 0, and of an optimizer whose turn
@@ -91,6 +91,7 @@ class WeightsNotUpdating(LedgerCheck):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._first_rates: dict[int, float] = {}
+        self._top_rates: dict[int, float] = {}
         self._fingerprints: dict[Tensor, Tensor] = {}
         self._still_since = (0, 0)
         self._had_gradient_while_still = False
@@ -104,6 +105,12 @@ class WeightsNotUpdating(LedgerCheck):
     def on_after_backward(self) -> None:
         if self._is_still() and not self._had_gradient_while_still:
             self._had_gradient_while_still = any(is_nonzero(p.grad) for p in self._fingerprints)
+
+    @override
+    def on_before_update(self, optimizer: Optimizer) -> None:
+        # Many schedules end at 0. The other optimizers may have their turns only between probes.
+        for each in {optimizer, *self.run.trainer.optimizers}:
+            self._top_rates |= {id(group): self._top_rate(group) for group in each.param_groups}
 
     @override
     def on_train_batch_end(self, outputs: Any, batch: Any) -> None:
@@ -162,6 +169,9 @@ class WeightsNotUpdating(LedgerCheck):
     def _is_still(self) -> bool:
         return bool(self._fingerprints) and self.ledger.epochs > self._still_since[0]
 
+    def _top_rate(self, group: dict[str, Any]) -> float:
+        return max(self._top_rates.get(id(group), 0), _rate(group))
+
     def _cause(self, entry: Entry, optimizer: Optimizer, group: dict[str, Any]) -> _Cause:
         name = optimizer_name(optimizer, self.run.trainer.optimizers)
         if optimizer not in self.ledger.stepped:
@@ -169,7 +179,7 @@ class WeightsNotUpdating(LedgerCheck):
             if self.run.scaler:
                 fix = f"check that the loss scaler doesn't skip every step, and {fix}"
             return _Cause(f"{name[0].upper()}{name[1:]} never stepped", fix, is_certain=True)
-        if group.get("lr") is not None and _rate(group) == 0:
+        if group.get("lr") is not None and self._top_rate(group) == 0:
             fix = (
                 "set a rate above 0, or advance the warm-up. To freeze, use requires_grad_(False)."
             )
@@ -177,7 +187,7 @@ class WeightsNotUpdating(LedgerCheck):
         if entry.was_offered is False:
             return _CLEARED
         return _Cause(
-            f"Updates at a rate of {_rate(group):.3g} are rounded away in "
+            f"Updates at a rate of at most {self._top_rate(group):.3g} are rounded away in "
             f"{entry.parameter.dtype}, or something undoes them",
             "raise the learning rate, keep the weights in float32, or stop restoring them.",
         )

@@ -80,6 +80,30 @@ def test_a_norms_gain_that_half_precision_holds_at_one_gets_a_hint(precision):
     assert ["net.1.weight" in text and "rounded away" in text for text in said] == [True] * is_stuck
 
 
+@pytest.mark.parametrize("factors", [(1, 0.5, 0.2, 0), (0, 1, 0.5, 0)])
+def test_a_schedule_that_ends_at_zero_is_not_blamed_for_a_bias_before_a_norm(factors):
+    def build():
+        net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), mlp())
+        nn.init.ones_(net[0].bias)
+        return scheduled(factors.__getitem__)(net)
+
+    assert (run_job(build)[0].net[0].bias == 1).all()
+    assert_sound(build)
+
+
+def test_a_rate_that_was_too_small_all_along_is_named_as_such():
+    (found,) = findings_of(scheduled(lambda epoch: 1e-12 * (epoch < 3)))
+    assert "at most 5e-14 are rounded away" in found.message
+
+
+def test_a_rate_that_a_hook_holds_at_zero_is_named():
+    def on_before_optimizer_step(self, optimizer):
+        optimizer.param_groups[0]["lr"] = 0
+
+    (found,) = findings_of(varied(Job, on_before_optimizer_step=on_before_optimizer_step))
+    assert "learning rate in SGD is 0" in found.message
+
+
 def test_a_run_that_ends_within_its_warm_up_is_quiet():
     assert_sound(SOUND["warm-up from zero"], max_epochs=1)
 
