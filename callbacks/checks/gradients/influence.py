@@ -11,6 +11,7 @@ from lit_guide.callbacks._guard.nests import named_tensors
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.gradients.ledger import Ledger
+from lit_guide.callbacks.checks.loss.graph import leaves_behind
 
 _MOST_TRACES = 8
 _LEAVE_TORCH = frozenset({"backward", "item", "__float__", "numpy", "__array__", "tolist"})
@@ -25,6 +26,7 @@ class Influence(Observer):
         ran: Those that a module computed with.
         ran_in_train_mode: Those that it did so with in train mode.
         mattered: Those whose values reached a loss, a logged number or NumPy.
+        dropped_out: Those that a derivative doesn't depend on, as an energy's offset in a force.
     """
 
     def __init__(self, run: Run) -> None:
@@ -33,6 +35,7 @@ class Influence(Observer):
         self.ran: set[Tensor] = set()
         self.ran_in_train_mode: set[Tensor] = set()
         self.mattered: set[Tensor] = set()
+        self.dropped_out: set[Tensor] = set()
         self._suspects: list[Tensor] = []
         # For each tensor: a bit for each suspect behind it, and whether it has met other data.
         self._marks = WeakIdKeyDictionary()
@@ -66,6 +69,10 @@ class Influence(Observer):
             bits, met_data = bits | own_bits, met_data or own_met_data
         if not bits:
             return
+        if name == "grad" and operation.kwargs.get("create_graph"):
+            function = leaves_behind(named_tensors(operation.args[0]).values())
+            derivative = leaves_behind(named_tensors(operation.result).values())
+            self.dropped_out |= (function - derivative).intersection(self._suspects)
         outputs = inputs[:1] if name == "__setitem__" else operation.result
         for output in named_tensors(outputs).values():
             self._marks[output] = (bits, met_data)

@@ -44,15 +44,15 @@ class NoGradient(LedgerCheck):
     Stays quiet on:
         Parts that are used only now and then, zero-initialized branches, and teachers that are
         frozen, averaged or in no optimizer. A layer that never runs, whose output is dropped, or
-        that runs in eval mode gets a hint.
+        that runs in eval mode gets a hint. So does a bias that drops out of a loss on derivatives.
 
     Known false alarms and misses:
         It warns of a part that is cut off on purpose but left trainable, also if it would join the
         loss much later. After a resume, only the optimizer's state shows that a part had gradients
-        before, and plain SGD and LBFGS keep none for each part. Weight decay, Adamax and Rprop fill
-        it even from gradients of zero, so where there is such state, zeros get only a hint. It
-        misses gradients that stop in mid-run. Inside compiled code it can't see whether a layer is
-        used, and gives a hint.
+        before, and plain SGD and LBFGS keep none for each part. Weight decay, Adamax, Rprop, ASGD
+        and Adagrad with an initial sum fill it even from gradients of zero, so where there is such
+        state, zeros get only a hint. It misses gradients that stop in mid-run. Inside compiled code
+        it can't see whether a layer is used, and gives a hint.
     """
 
     rule = "no-gradient"
@@ -80,7 +80,7 @@ class NoGradient(LedgerCheck):
         unreached = [e for e in without if not e.was_reached and not e.has_changed]
         unreached = [e for e in unreached if e.parameter not in self._updated_before_resume]
         held_in_eval = influence.ran - influence.ran_in_train_mode
-        used = influence.mattered - held_in_eval
+        used = influence.mattered - held_in_eval - influence.dropped_out
         if cut_off := [e for e in unreached if e.parameter in used]:
             self._report(
                 cut_off,
@@ -106,7 +106,7 @@ class NoGradient(LedgerCheck):
             layers = layers_of(idle)
             self.report(
                 layers[0],
-                f"{shortlist(layers)} got no gradient in {self.ledger.steps} steps.\n"
+                f"{self._listed(idle)} got no gradient in {self.ledger.steps} steps.\n"
                 "Unused parameters take memory, and DDP needs find_unused_parameters for them.",
                 "remove or freeze them, unless they were meant to be trained.",
                 modules=layers,
@@ -131,6 +131,12 @@ class NoGradient(LedgerCheck):
             and layer_of(entry.name) not in living_layers
         ]
 
+    def _listed(self, entries: list[Entry]) -> str:
+        """By layer, or by parameter where the rest of its layer learns."""
+        living = set(layers_of([e for e in self.ledger.entries.values() if e.has_gradient]))
+        names = (e.name if layer_of(e.name) in living else layer_of(e.name) for e in entries)
+        return shortlist(list(dict.fromkeys(names)))
+
     def _report(
         self,
         entries: list[Entry],
@@ -140,7 +146,7 @@ class NoGradient(LedgerCheck):
         severity: Severity | None = None,
     ) -> None:
         layers = layers_of(entries)
-        message = f"{shortlist(layers)} {seen} in {self.ledger.steps} steps.\n{consequence}"
+        message = f"{self._listed(entries)} {seen} in {self.ledger.steps} steps.\n{consequence}"
         self.report(layers[0], message, fix, modules=layers, severity=severity)
 
 
@@ -151,6 +157,6 @@ def _shows_an_update(state: object) -> bool:
     is_set = {name: is_nonzero(each) for name, each in fields.items() if isinstance(each, Tensor)}
     # Adagrad fills its sums before any step.
     has_stepped = is_set.pop("step", True)
-    # NAdam and ASGD also keep single numbers, which go by the step and not by the gradients.
+    # NAdam also keeps single numbers, which go by the step and not by the gradients.
     moments = [name for name in is_set if fields[name].dim()] or list(is_set)
     return has_stepped and any(is_set[name] for name in moments)

@@ -1,6 +1,6 @@
 """Walks the autograd graph back from a loss or its scores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -46,6 +46,17 @@ def origin(node: Any, through_arithmetic: bool = False) -> Any:
             break
         node = sources[0]
     return node
+
+
+def leaves_behind(tensors: Iterable[Tensor]) -> set[Tensor]:
+    """Every tensor that a backward pass from these would give a gradient."""
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+    seen = set(waiting)
+    while waiting:
+        unseen = set(inputs_of(waiting.pop())) - seen
+        seen |= unseen
+        waiting += unseen
+    return {node.variable for node in seen if name_of(node) == "AccumulateGrad"}
 
 
 def loss_formula(loss: Tensor) -> dict[Any, list[Any]]:

@@ -93,6 +93,47 @@ def test_a_parameter_that_is_read_as_a_number_is_named():
     assert_named("no-gradient", job, where="scale")
 
 
+class Forces(Job):
+    """Learns a slope, from which the output's bias and the offset drop out."""
+
+    def __init__(self, read=lambda offset: offset):
+        super().__init__(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)))
+        self.offset, self.read = nn.Parameter(torch.ones(1, 1)), read
+
+    @torch.enable_grad()
+    def loss(self, batch):
+        places = batch[0].clone().requires_grad_()
+        energy = (self.net(places) + self.read(self.offset)).sum()
+        (slope,) = torch.autograd.grad(energy, places, create_graph=True)
+        self.log("energy", energy, batch_size=8)
+        return nn.functional.mse_loss(slope, batch[0])
+
+
+def test_what_drops_out_of_a_derivative_gets_a_hint_by_its_own_name():
+    (hint,) = [hint for hint in assert_sound(Forces) if hint.rule == "no-gradient"]
+    assert hint.message.startswith("offset, net.2.bias got no gradient")
+
+
+def test_a_part_that_is_cut_off_from_a_derivative_is_named():
+    finding = assert_named("no-gradient", lambda: Forces(torch.Tensor.detach), where="offset")
+    assert "net.2" not in finding.message
+
+
+def test_a_penalty_on_a_derivative_that_never_joins_the_loss_is_named():
+    class Forgets(Forces):
+        def __init__(self):
+            super().__init__()
+            self.trunk = nn.Linear(4, 4)
+
+        @torch.enable_grad()
+        def loss(self, batch):
+            features = self.trunk(batch[0])
+            penalty = super().loss([features])
+            return features.square().mean() + penalty.item()
+
+    assert_named("no-gradient", Forgets, where="net.0")
+
+
 def test_a_long_run_hears_before_its_end():
     options = {"max_epochs": 50, "limit_val_batches": 0}
     assert assert_named("no-gradient", CUTS["detach"], **options).step < 400
