@@ -41,6 +41,8 @@ class Dropout:
     on_inputs: bool
     masking: masks.Masking | None = None
     corrupts_the_target: bool = False
+    # The layer that did it, if no part of the LightningModule called it.
+    outsider: nn.Module | None = None
 
 
 @dataclass
@@ -123,6 +125,8 @@ class DropoutFinder:
         if owner.training or len(self._found) >= _MOST_DROPOUTS:
             return
         found = Dropout(owner, form, fix, calling_line(), not self._has_met_weights, masking)
+        if running and not any(map(self.run.path, running)):
+            found.outsider = running[-1]
         self._found.append(found)
         if isinstance(data, Tensor):
             if found.on_inputs and _address(data):

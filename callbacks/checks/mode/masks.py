@@ -30,8 +30,9 @@ _IMPORTS = _spellings("tensor as_tensor")
 _READS = _spellings("getitem sum masked_select")
 _KEEPS = _spellings(
     "sub rsub invert logical_not to type type_as float half bfloat16 double long int view view_as "
-    "reshape expand expand_as unsqueeze squeeze repeat clone detach contiguous cuda"
+    "reshape reshape_as expand expand_as unsqueeze squeeze repeat clone detach contiguous cuda"
 )
+_SPREADS = _spellings("expand expand_as repeat")
 OPERATIONS = (
     _COINS | _UNIFORM | _NORMAL | _THRESHOLDS | _TIMES | _OVER | _PLUS | _SELECTS | _READS | _KEEPS
 ) | _IMPORTS
@@ -53,6 +54,8 @@ class _Noise:
     form: str  # "uniform", "normal", "mask", or "around one" as in Gaussian dropout
     draw: _Draw
     factors: tuple[float, ...] = ()
+    # One draw stands for several places, as for all the features of a token.
+    is_spread: bool = False
 
 
 @dataclass
@@ -85,9 +88,9 @@ class MaskTracker:
     def follow(self, operation: Operation) -> tuple[Masking, Tensor] | None:
         """Returns the masking and the data that it was applied to, if this operation is one."""
         name, result = operation.name, operation.result
-        tensors = [
-            v for v in (*operation.args, *operation.kwargs.values()) if isinstance(v, Tensor)
-        ]
+        values = (*operation.args, *operation.kwargs.values())
+        values = values[:1] if operation.reads_only_first else values
+        tensors = [value for value in values if isinstance(value, Tensor)]
         if name in _COINS or name in _UNIFORM or name in _NORMAL:
             self._note_draw(operation)
             return None
@@ -103,7 +106,7 @@ class MaskTracker:
         data = [t for t in tensors if t not in self._noise and not _is_constant(t)]
         if not data and name not in _READS:
             if noise.form != "mask":
-                noise.draw.constants |= _constants((*operation.args, *operation.kwargs.values()))
+                noise.draw.constants |= _constants(values)
             if isinstance(result, Tensor):
                 self._noise[result] = _after(noise, operation)
             return None
@@ -152,9 +155,10 @@ class MaskTracker:
     ) -> Masking | None:
         if not data.is_floating_point() or data.is_nested:
             return None
+        is_elementwise = mask.shape == data.shape and not noise.is_spread
         if operation.name in _TIMES and noise.form == "around one":
             # On the inputs this is an augmentation, so it doesn't count as rescaled.
-            return Masking(noise.draw, (), mask.shape == data.shape)
+            return Masking(noise.draw, (), is_elementwise)
         if noise.form != "mask" or not mask.numel():
             return None
         if operation.name in _TIMES:
@@ -163,7 +167,7 @@ class MaskTracker:
         elif operation.name not in _SELECTS or not _fills_with_zero(operation):
             return None
         factors = noise.factors + self._scaled_up.get(data, ())
-        return Masking(noise.draw, factors, mask.shape == data.shape)
+        return Masking(noise.draw, factors, is_elementwise)
 
 
 def _numpy_position() -> Any:
@@ -177,6 +181,8 @@ def _numpy_position() -> Any:
 def _after(noise: _Noise, operation: Operation) -> _Noise:
     if operation.name in _THRESHOLDS:
         return replace(noise, form="mask", factors=())
+    if operation.name in _SPREADS and operation.result.numel() > operation.args[0].numel():
+        return replace(noise, is_spread=True)
     adds_one = operation.name in _PLUS and _number(operation.argument(1, "other")) == 1
     if adds_one and noise.form == "normal":
         return replace(noise, form="around one")

@@ -159,10 +159,13 @@ class RandomInEval(EvaluationCheck):
 
     def _judge(self, finder: DropoutFinder, evaluation: Evaluation) -> None:
         found: dict[str, dropouts.Dropout] = {}
+        # A whole network that was left in train mode is for train-mode-in-eval to name.
+        outside = evaluation.outside
+        left_on = set(map(id, outside.in_train_mode.values())) if outside else ()
         # Dropout on hidden units comes first, as it is the surer sign.
         for dropout in sorted(finder.dropouts(), key=lambda dropout: dropout.on_inputs):
             path = self.run.path(dropout.owner) or type(dropout.owner).__name__
-            if not self.is_ignored(path):
+            if not self.is_ignored(path) and id(dropout.outsider) not in left_on:
                 found.setdefault(path, dropout)
         if not found:
             return

@@ -1,5 +1,6 @@
 """The rule random-in-eval: each fault beside its sound twin, and what must stay quiet."""
 
+import copy
 import random
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch.overrides import _get_current_function_mode
 from torch.utils.data import DataLoader
 
 from lit_guide.callbacks import Guard
-from tests.checks.jobs import Job, assert_named, assert_sound, run_job
+from tests.checks.jobs import Job, assert_named, assert_sound, findings_of, run_job
 from tests.checks.mode.pieces import Apply, ScoresByHand, around
 from tests.helpers import blobs
 
@@ -40,6 +41,10 @@ DROPOUTS = {
     "gaussian": lambda x: x * (1 + 0.3 * torch.randn_like(x)),
     "numpy": lambda x: x * torch.from_numpy(np.random.binomial(1, 0.8, x.shape)).float() / 0.8,
     "numpy, copied": lambda x: x * (torch.tensor(np.random.rand(*x.shape)) > 0.2),
+    "locked": lambda x: x * (x.new_empty(1, 8).bernoulli_(0.8) / 0.8).expand_as(x),
+    "cast like the data": lambda x: x * (torch.rand_like(x) > 0.2).type_as(x),
+    "moved to the data": lambda x: x * (torch.rand(x.shape) > 0.2).to(x) / 0.8,
+    "shaped like the data": lambda x: x * (torch.rand(x.numel()) > 0.2).reshape_as(x),
     "drop-path": drop_path,
     "built on the spot": lambda x: nn.Dropout(0.2)(x),
 }
@@ -131,6 +136,8 @@ def masked_tokens(x):
 
 
 SAMPLING = {
+    "guidance, expanded": lambda x: x * (torch.rand(len(x), 1) > 0.2).expand_as(x).float(),
+    "guidance, repeated": lambda x: x.masked_fill((torch.rand(len(x), 1) < 0.2).repeat(1, 8), 0),
     "vae": lambda x: x + torch.randn_like(x) * (0.5 * x).exp().clamp(max=1),
     "binary units": lambda x: x * torch.bernoulli(x.sigmoid().detach()),
     "guidance": lambda x: x * (torch.rand(len(x), 1) > 0.1),
@@ -196,3 +203,15 @@ def test_an_exception_in_a_traced_loop_leaves_no_function_mode():
     with pytest.raises(IndexError):
         run_job(build, Guard(select=RULE))
     assert _get_current_function_mode() is None
+
+
+def test_a_copy_that_is_scored_in_train_mode_is_one_finding():
+    class Averaged(Job):
+        def __init__(self):
+            super().__init__()
+            self.copies = [copy.deepcopy(self.net).requires_grad_(False)]
+
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", F.cross_entropy(self.copies[0](batch[0]), batch[1]))
+
+    assert [finding.rule for finding in findings_of(Averaged)] == ["train-mode-in-eval"]
