@@ -173,7 +173,7 @@ class SchedulerMismatch(Check):
     def _name_of_lost(self, optimizer: Optimizer) -> str:
         name, known = f"The scheduler of {type(optimizer).__name__}", self.run.trainer.optimizers
         if optimizer in known and sum(type(other) is type(optimizer) for other in known) > 1:
-            return f"{name} (optimizer {known.index(optimizer) + 1} of {len(known)})"
+            return f"{name} (optimizer {known.index(optimizer)})"
         return name
 
     def _verdict(
@@ -244,8 +244,10 @@ class SchedulerMismatch(Check):
     def _never(self, config: Any) -> tuple[str, str]:
         fix = 'return it from configure_optimizers, under the key "lr_scheduler".'
         batches = self.run.trainer.num_training_batches
+        if batches == math.inf and self._epochs:
+            batches = round(self._batches / self._epochs)
         frequency = config.frequency if config is not None and config.interval == "step" else 1
-        may_skip_turns = batches == math.inf or self.run.trainer.accumulate_grad_batches > 1
+        first_turn = math.lcm(frequency, self.run.trainer.accumulate_grad_batches)
         if not self.run.module.automatic_optimization:
             fix = "call its step() yourself, as manual optimization requires."
         elif frequency > batches:
@@ -253,7 +255,7 @@ class SchedulerMismatch(Check):
                 f"lower its frequency of {frequency}. Lightning counts it anew in each "
                 f"epoch, and an epoch has {batches} batches."
             )
-        elif frequency > 1 and may_skip_turns:
+        elif first_turn > batches and batches % frequency:
             fix = (
                 f"change its frequency of {frequency}. Lightning counts it in batches, anew "
                 "in each epoch, and skips a turn that falls inside an accumulation window."

@@ -6,7 +6,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from torch.optim import lr_scheduler as lr
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from lit_guide import ClassificationModule
 from lit_guide.callbacks import Guard
@@ -230,6 +230,37 @@ def test_a_frequency_that_misses_every_update_is_told_to_be_changed():
     assert "change its frequency of 5" in finding.fix
 
 
+class Streamed(Scheduled):
+    def train_dataloader(self):
+        class Stream(IterableDataset):
+            def __iter__(self):
+                return iter(blobs(64))
+
+        return DataLoader(Stream(), batch_size=8)
+
+
+def test_a_frequency_beyond_a_streams_end_is_told_to_be_lowered():
+    finding = assert_named(RULE, lambda: Streamed(cosine(2), "step", frequency=10))
+    assert "lower its frequency of 10" in finding.fix
+    assert "8 batches" in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("job", "frequency", "window"), [(Scheduled, 2, 2), (Scheduled, 8, 3), (Streamed, 2, 1)]
+)
+def test_an_override_that_wastes_its_turns_is_blamed_and_not_the_frequency(job, frequency, window):
+    turns = []
+
+    class Wastes(job):
+        def lr_scheduler_step(self, scheduler, metric):
+            turns.append(self.global_step)
+
+    build = partial(Wastes, cosine(2), "step", frequency=frequency)
+    finding = assert_named(RULE, build, accumulate_grad_batches=window, max_epochs=6)
+    assert turns
+    assert "lr_scheduler_step" in finding.fix
+
+
 def test_the_lost_schedulers_of_two_optimizers_are_both_named():
     class LosesBoth(Job):
         def __init__(self):
@@ -249,5 +280,5 @@ def test_the_lost_schedulers_of_two_optimizers_are_both_named():
                 lr.StepLR(optimizer, 1)
             return optimizers
 
-    finding = assert_named(RULE, LosesBoth, where="(optimizer 1 of 2)")
-    assert "(optimizer 2 of 2)" in finding.message
+    finding = assert_named(RULE, LosesBoth, where="(optimizer 0)")
+    assert "(optimizer 1)" in finding.message
