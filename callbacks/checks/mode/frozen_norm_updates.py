@@ -70,9 +70,9 @@ class FrozenNormUpdates(Check):
 
     Known false alarms and misses:
         It warns of statistics that are meant to adapt to a new domain, and of a target network
-        that isn't refreshed within its first epoch or 200 batches. It misses layers that are
-        frozen for less than that. One whose weights your code sets in that time passes for a
-        target network, and gets only the hint.
+        that isn't refreshed within an epoch or 200 batches of a start or a resume. It misses layers
+        that are frozen for less than that. One whose weights change in that time, by your code or
+        in a few steps between probes, passes for a target network and gets only the hint.
     """
 
     rule = "frozen-norm-updates"

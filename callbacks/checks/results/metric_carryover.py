@@ -64,7 +64,8 @@ class MetricCarryover(Check):
         passes for a record of the epochs, unless the step of a one-batch evaluation feeds it. A
         training metric that is reset inside a batch passes for a window, which may begin with an
         earlier Trainer call's batches. What a GuideModule restores is taken on trust, so a metric
-        that is never reset shows only in the second epoch after a resume.
+        that is never reset shows only in the second epoch after a resume. When the same object of
+        another class resumes in mid-epoch, it warns unless each batch so far made one update.
     """
 
     rule = "metric-carryover"
