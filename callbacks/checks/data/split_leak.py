@@ -1,7 +1,8 @@
 """The rule split-leak."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -18,17 +19,21 @@ from lit_guide.callbacks.checks.data.fingerprints import (
     is_formulaic,
 )
 from lit_guide.callbacks.checks.data.ingredients import ingredients_of
+from lit_guide.callbacks.checks.data.pairings import Columns, pairings_of, whole_share
 
 if TYPE_CHECKING:
     from lit_guide.callbacks._guard.run import Run
 
+_SMALLEST_SHARE = 0.01
+
 
 @dataclass(frozen=True)
 class _Rows:
-    """Inputs that would not be equal by chance."""
+    """Inputs that would not be equal by chance. With `pairings`, they are parts of samples."""
 
     tally: Tally
     specimen: np.ndarray
+    pairings: Columns | None = None
 
 
 # A `test` after `fit` is a run of its own. Only fingerprints and a few rows outlive the `fit`.
@@ -55,13 +60,16 @@ class SplitLeak(Check):
     Stays quiet on:
         Inputs with few possible values, `overfit_batches`, fewer than 1% of equal rows, one graph
         that masks split, and neuralforecast, whose models cut the split from whole series. A
-        loader of training samples beside a clean one gets a hint, as does Lightning's demo data.
+        loader of training samples beside a clean one gets a hint, as does Lightning's demo data. So
+        do new pairs of known parts, such as users and items.
 
     Known false alarms and misses:
-        It warns when a model splits its batches by itself, and when `validate` or `test` is given
-        only the training set to score. It misses near copies, such as overlapping windows,
-        and copies that are read from disk and then augmented, unless both
-        sides index the same list of files. A table of 32 or more prototypes counts as copies.
+        It warns when a model splits its batches by itself, when `validate` or `test` is given
+        only the training set to score, and when training inputs are scored on held-out targets. A
+        table of 32 or more prototypes counts as copies. It misses near copies, such as overlapping
+        windows, and a model that isn't reset between folds. Unless both sides index the same
+        dataset or list of files, it misses copies that are read from disk and then augmented, and
+        may miss text that is padded by batch with an id other than 0, or to over 1,024 tokens.
     """
 
     rule = "split-leak"
@@ -98,23 +106,45 @@ class SplitLeak(Check):
 
     def _compare(self, training: list[Pass], has_new_rows: bool) -> None:
         if training and has_new_rows:
-            _TRAINED_ON[self.run.module] = [rows for p in training for rows in _rows_of(p)]
+            _TRAINED_ON[self.run.module] = [
+                replace(rows, pairings=pairings)
+                for reading, pairings in zip(training, map(pairings_of, training), strict=True)
+                for rows in _rows_of(reading)
+            ]
         leaks = [self._leak(reading, training) for reading in self._evaluation]
-        for reading, share in zip(self._evaluation, leaks, strict=True):
+        is_any_clean = not all(share for share, _ in leaks)
+        for reading, (share, has_known_parts) in zip(self._evaluation, leaks, strict=True):
             if share:
-                self._report(reading, share, is_meant=share > 0.99 and not all(leaks))
+                self._report(reading, share, is_meant=share > 0.99 and is_any_clean)
+            elif has_known_parts:
+                self._report_parts(reading)
 
-    def _leak(self, reading: Pass, training: list[Pass]) -> float:
-        """The share of this loader's samples that training has too."""
+    def _leak(self, reading: Pass, training: list[Pass]) -> tuple[float, bool]:
+        """The share of this loader's samples that training has too, and whether it has inputs."""
         is_one_graph = len(reading.sizes) == 1 and not (
             (structure.attributes(reading.loader).get("batch_size") or 0) > 1
         )
         if is_one_graph:
-            return 0.0
-        trained_on = _TRAINED_ON.get(self.run.module, [])
-        shares = [_equal_share(seen, rows) for rows in _rows_of(reading) for seen in trained_on]
-        shares += [_index_share(other.loader, reading) for other in training]
-        return max(shares, default=0.0)
+            return 0.0, False
+        shares = [_index_share(other.loader, reading) for other in training]
+        has_known_parts = False
+        for rows, seen in product(_rows_of(reading), _TRAINED_ON.get(self.run.module, [])):
+            if share := _equal_share(seen, rows):
+                has_known_parts = True
+                share = whole_share(seen.pairings, reading) if seen.pairings else share
+                shares.append(share if share >= _SMALLEST_SHARE else 0.0)
+        return max(shares, default=0.0), has_known_parts
+
+    def _report_parts(self, reading: Pass) -> None:
+        name = structure.name_of(reading.loader)
+        self.report(
+            name,
+            f"Samples of {name} share one of their inputs with training samples, though the rest "
+            "differs.\nThe scores say little about inputs that are new.",
+            "nothing if new combinations are the task; otherwise split by that input.",
+            cause="parts",
+            severity="hint",
+        )
 
     def _report(self, reading: Pass, share: float, is_meant: bool) -> None:
         name = structure.name_of(reading.loader)
@@ -169,7 +199,7 @@ def _equal_share(training: _Rows, evaluation: _Rows) -> float:
         # So do copies that were made before the split, but those are many and follow no formula.
         are_copies = share >= 0.15 and len(seen) >= 32 and not is_formulaic(training.specimen)
         is_leak = len(equal) >= 4 and (is_rare_within or are_copies)
-    return share if is_leak and share >= 0.01 else 0.0
+    return share if is_leak and share >= _SMALLEST_SHARE else 0.0
 
 
 def _index_share(training_loader: Any, reading: Pass) -> float:

@@ -153,3 +153,33 @@ def test_two_splits_of_one_folder_are_named_behind_augmentation():
     assert_named(RULE, build("all", 48))
     assert_sound(build("all", 64))
     assert_sound(build("other", 48))
+
+
+class Paired(Job):
+    def loss(self, batch):
+        return super().loss((batch[0][:, :4] + batch[1][:, :4], batch[2]))
+
+
+def pairs(numbers, store):
+    """Of 40 drugs with 40 proteins, which are wider."""
+    generator = torch.Generator().manual_seed(0)
+    drugs, proteins = (torch.randn(40, width, generator=generator) for width in (4, 9))
+    numbers = torch.randperm(1600, generator=generator)[numbers]
+    return store(TensorDataset(drugs[numbers % 40], proteins[numbers // 40], numbers % 3))
+
+
+@pytest.mark.parametrize("store", [list, lambda data: data], ids=["list", "tensors"])
+def test_new_pairs_of_known_parts_are_a_hint_and_known_pairs_a_leak(store):
+    def build(start):
+        train, val = pairs(slice(160), store), pairs(slice(start, start + 40), store)
+        return split(train, val, base=Paired, max_epochs=1)
+
+    (hint,) = [hint for hint in assert_sound(build(160)) if hint.rule == RULE]
+    assert "share one of their inputs" in hint.message
+    assert_named(RULE, build(150), where="About 25%")
+
+
+def test_copies_are_named_though_each_has_an_index_of_its_own():
+    rows = torch.cat([torch.arange(48), torch.arange(12).repeat(4)])
+    data = TensorDataset(*DATA[rows], torch.arange(96))
+    assert_named(RULE, split(*random_split(data, [64, 32], torch.Generator().manual_seed(0))))
