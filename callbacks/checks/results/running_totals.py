@@ -13,7 +13,6 @@ from torch import Tensor
 
 from lit_guide.callbacks._guard.attributes import own_classes
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._guard.short_run import is_shortened
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.results.monitors import as_number
 from lit_guide.callbacks.checks.results.score_keepers import is_meant_to_last, kept_values, owners
@@ -116,8 +115,8 @@ class RunningTotals:
             return any(_is_among(quotient, scores) for quotient in self._quotients(path))
         mean = self._means[path]
         if mean is not None and _is_among(mean, scores):
-            # After short epochs, a window of the latest values may still hold them all.
-            return not (is_shortened(self._run.trainer) and self._is_sliced(path))
+            # Until it is full, a window of the latest values holds them all.
+            return self._grown[path].end > self._longest_window(path)
         # Training losses are often kept for a plot, so for them only the mean is evidence.
         return (mean is None or activity != "training") and self._is_read_whole(path, activity)
 
@@ -144,15 +143,18 @@ class RunningTotals:
         )
         return owner, re.split(r"[.\[]", path.removeprefix(prefix))[0]
 
-    def _is_sliced(self, path: str) -> bool:
-        owner, attribute = self._holder(path)
-        members = (member for kind in own_classes([owner]) for member in vars(kind).values())
-        for method in filter(inspect.isfunction, members):
-            steps = list(_instructions(type(owner), method, depth=0))
-            places = (index for index, step in enumerate(steps) if step.argval == attribute)
-            if any(_has_slice(steps[index + 1 : index + 8]) for index in places):
-                return True
-        return False
+    def _longest_window(self, path: str) -> float:
+        """Of the slices that the owner's code takes, or that of a helper object with the list."""
+        helper_path, _, name = path.rpartition(".")
+        helper = dict(kept_values(self._run)).get(helper_path)
+        windows: list[float] = [0]
+        for owner, attribute in (self._holder(path), (helper, name.partition("[")[0])):
+            members = (member for kind in own_classes([owner]) for member in vars(kind).values())
+            for method in filter(inspect.isfunction, members):
+                steps = list(_instructions(type(owner), method, depth=0))
+                places = (index for index, step in enumerate(steps) if step.argval == attribute)
+                windows += [_window_in(steps[index + 1 : index + 8]) for index in places]
+        return max(windows)
 
     def _is_read_whole(self, path: str, activity: str) -> bool:
         hook = _CLOSING_HOOKS.get(activity, "on_validation_epoch_end")
@@ -197,6 +199,15 @@ def _takes_all(steps: list[dis.Instruction], index: int) -> bool:
     end = next((i for i, step in enumerate(line) if step.opname.startswith("STORE")), len(line))
     is_indexed = line and line[0].opname == "LOAD_CONST" and isinstance(line[0].argval, int)
     return not (_has_slice(line[:end]) or is_indexed)
+
+
+def _window_in(steps: list[dis.Instruction]) -> float:
+    """The size of a slice that these begin to take. It is infinite unless it is spelled out."""
+    if not _has_slice(steps):
+        return 0
+    first = steps[0].argval if steps[0].opname == "LOAD_CONST" else None
+    start = first.start if isinstance(first, slice) else first
+    return -start if isinstance(start, int) and start < 0 else math.inf
 
 
 def _has_slice(steps: list[dis.Instruction]) -> bool:

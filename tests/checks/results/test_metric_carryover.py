@@ -317,6 +317,42 @@ def test_state_that_is_meant_to_last_is_sound(job):
     assert_sound(job)
 
 
+class Rewards:
+    def __init__(self):
+        self.values, self.size = [], 20
+
+    def recent(self):
+        return self.values[-self.size :]
+
+
+class Smoothed(Job):
+    """Logs the mean of a window that takes more than two epochs to fill."""
+
+    def __init__(self):
+        super().__init__()
+        self.losses, self.rewards = [], Rewards()
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.losses.append(loss.item())
+        self.rewards.values.append(-loss.item())
+        self.log("smooth_loss", torch.tensor(self.losses[-20:]).mean())
+        self.log("reward", torch.tensor(self.rewards.recent()).mean())
+        return loss
+
+
+def test_a_window_that_has_yet_to_fill_is_sound():
+    assert_sound(Smoothed)
+
+
+def test_a_mean_of_the_whole_list_is_named_once_it_outgrows_the_window():
+    class AlsoWhole(Smoothed):
+        def on_train_epoch_end(self):
+            self.log("train_loss", torch.tensor(self.losses).mean())
+
+    assert assert_named(RULE, AlsoWhole, where="losses").step == 24
+
+
 def twice(build):
     """The job, fitted and validated once more by another Trainer."""
 
