@@ -14,7 +14,7 @@ from lit_guide.callbacks._memory.usage import allocated_bytes, resident_bytes
 from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.data.structure import length
 from lit_guide.callbacks.checks.memory.census import Census, Holder, loaders_in
-from lit_guide.callbacks.checks.memory.emptying import is_emptied_between_epochs
+from lit_guide.callbacks.checks.memory.emptying import has_a_capacity, is_emptied_between_epochs
 from lit_guide.callbacks.checks.memory.pacing import EVIDENCE, FIRST_VERDICT, SHORTEST_GAP, Pacing
 from lit_guide.callbacks.checks.memory.trend import Growth, Point, Trend
 from lit_guide.callbacks.finding import Severity
@@ -61,7 +61,8 @@ class MemoryGrowth(Check):
         Warm-up, caches that level off, a deque with a `maxlen`, a dataset's cache of its samples,
         and lists and metrics that have been seen to be emptied. It takes 84 steps of steady growth
         and 32 MiB in all to draw a warning, at 0.5 MiB a step, or at 4 KiB a step if that goes on
-        from epoch to epoch. When the run ends, 40 steps are enough, and 12 draw a hint.
+        from epoch to epoch. When the run ends, 40 steps are enough, and 12 draw a hint. So does a
+        ring buffer or a queue with a method that compares its length and makes room.
 
     Known false alarms and misses:
         It warns of a cache outside a dataset that gains 0.5 MiB a step and isn't full by step 96,
@@ -184,6 +185,8 @@ class MemoryGrowth(Check):
         fix = "keep numbers instead, empty it once it is used, or bound it: deque(maxlen=...)."
         if growth.last.detail.is_metric:
             fix = "reset the metric every epoch, or use one of fixed size, as with thresholds=100."
+        elif not self._has_run_out and has_a_capacity(self.run, places[0]):
+            severity, fix = "hint", "nothing, if it will fit in memory when it is full."
         self.report(
             places[0],
             f"{shortlist(places)} {'grows' if len(places) == 1 else 'grow'} {self._rate(growth)}",

@@ -120,6 +120,48 @@ def test_a_list_that_the_epochs_end_will_empty_may_fill_if_it_fits(end_epoch, st
     assert [finding.where for finding in found] == ["kept"] * is_named
 
 
+class Ring:
+    def __init__(self):
+        self.slots, self.pushed = [], 0
+
+    def push(self, item):
+        if len(self.slots) < 120:
+            self.slots.append(None)
+        self.slots[self.pushed % 120] = item
+        self.pushed += 1
+
+
+class Queue:
+    def __init__(self):
+        self.items = []
+
+    def push(self, item):
+        self.items.append(item)
+        if len(self.items) > 120:
+            self.items.pop(0)
+
+
+class Endless:
+    def __init__(self):
+        self.items, self.flags = [], {}
+
+    def push(self, item):
+        self.items.append(item)
+        self.flags["is_warm"] = len(self.items) > 8
+
+
+@pytest.mark.parametrize(
+    ("buffer", "severity"), [(Ring, "hint"), (Queue, "hint"), (Endless, "warning")]
+)
+def test_a_replay_buffer_that_is_still_filling_is_a_hint_if_it_has_a_capacity(buffer, severity):
+    def build():
+        job = Keeps(lambda job: job.replay.push(mib()))
+        job.replay = buffer()
+        return job
+
+    assert [finding.severity for finding in alone(build)] == [severity]
+
+
 def test_a_callback_that_collects_is_named():
     class Collect(pl.Callback):
         def __init__(self, most):
