@@ -32,13 +32,9 @@ class Default:
 
     def differs_from_source(self) -> bool:
         """Most changes come before the run, when only the source still has the first value."""
-        try:
-            tree = ast.parse(textwrap.dedent(inspect.getsource(self.function)))
-        except (OSError, SyntaxError):
+        definition = self._definition()
+        if definition is None:
             return self._is_filled_by_constructor()
-        definition = tree.body[0] if tree.body else None
-        if not isinstance(definition, ast.FunctionDef):
-            return False
         arguments = definition.args
         positional = [*arguments.posonlyargs, *arguments.args]
         written = [
@@ -46,6 +42,27 @@ class Default:
             *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True),
         ]
         return any(_differs(node, self.value) for name, node in written if name.arg == self.name)
+
+    def is_set_by_each_instance(self) -> bool:
+        """Whether the constructor always stores one of its other arguments in it."""
+        definition = self._definition()
+        code = self.function.__code__
+        others = set(code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]) - {self.name}
+        for statement in definition.body if definition else ():
+            match statement:
+                case ast.Assign(targets=[ast.Subscript(value=target)], value=value):
+                    read = {node.id for node in ast.walk(value) if isinstance(node, ast.Name)}
+                    if ast.unparse(target).rpartition(".")[2] == self.name and read & others:
+                        return True
+        return False
+
+    def _definition(self) -> ast.FunctionDef | None:
+        try:
+            tree = ast.parse(textwrap.dedent(inspect.getsource(self.function)))
+        except (OSError, SyntaxError):
+            return None
+        definition = tree.body[0] if tree.body else None
+        return definition if isinstance(definition, ast.FunctionDef) else None
 
     def _is_filled_by_constructor(self) -> bool:
         """Whether it has items, and the constructor adds to something of its name."""

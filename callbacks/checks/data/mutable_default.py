@@ -162,8 +162,12 @@ class MutableDefault(Check):
                 held = self._held[key] = _Held(defaults[key], state_of(defaults[key].value), paths)
                 if held.default.differs_from_source():
                     self._report_change(held)
-            elif self._held[key].paths:
-                self._held[key].paths = paths
+            if (held := self._held[key]).paths:
+                held.paths = paths
+                # The last instance may happen to have put the first value back.
+                is_shared = sum("hparams" not in path for path in paths) > 1
+                if is_shared and held.default.is_set_by_each_instance():
+                    self._report_change(held)
 
     def _report_change(self, held: _Held) -> None:
         if held.paths:

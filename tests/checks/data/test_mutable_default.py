@@ -117,3 +117,20 @@ def test_a_constructor_that_appends_is_named_without_its_source():
             self.first, self.second = names["Steps"](), names["Steps"]()
 
     assert_named(RULE, Holds, where="shared with second.steps")
+
+
+def job_with_a_switch(take, stages):
+    class Stage:
+        def __init__(self, is_training, settings={"augments": False}):  # noqa: B006
+            self.settings = take(settings)
+            self.settings["augments"] = is_training
+
+    job = Job()
+    job.stages = [Stage(is_training) for is_training in stages]
+    return job
+
+
+def test_a_setting_that_the_last_instance_put_back_is_named():
+    assert_named(RULE, lambda: job_with_a_switch(same, [True, False]), where="stages[1].settings")
+    assert_sound(lambda: job_with_a_switch(dict, [True, False]))
+    assert_sound(lambda: job_with_a_switch(same, [False]))
