@@ -1,5 +1,6 @@
 """The rule augmented-eval."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class AugmentedEval(Check):
     Stays quiet on:
         Shuffled loaders, streams of new samples, and data that is replaced, resized or rescaled
         on a schedule. Masking or noise that is the task gets a hint: the target changes too, or
-        is the clean input.
+        is the clean input. So do few-shot episodes.
 
     Known false alarms and misses:
         It warns of random test-time augmentation in the dataset. It misses augmentation inside
@@ -123,6 +124,7 @@ class AugmentedEval(Check):
         )
         is_input = path in (reading.input, next(iter(reading.forms)))
         is_made_up = len(reading.forms) == 1 and not ingredients_of(reading.loader).has_samples
+        is_made_up |= _are_episodes(reading, reading.forms.keys() - changed)
         is_task = len(changed) > 1 or has_clean_copy or not is_input or is_made_up
         name = structure.name_of(reading.loader)
         fix = (
@@ -141,6 +143,16 @@ class AugmentedEval(Check):
             fix,
             severity="hint" if is_task or is_unclear else None,
         )
+
+
+def _are_episodes(reading: Pass, unchanged: set[str]) -> bool:
+    """Few-shot episodes all number their classes alike, so equal labels prove no equal sample."""
+    return bool(unchanged) and all(
+        all(kind == "i" and math.prod(shape) > 2 for shape, kind in reading.forms[path])
+        and len(prints := reading.sequence(path)) > 1
+        and (prints == prints[0]).all()
+        for path in unchanged
+    )
 
 
 def _changed_paths(earlier: Pass, reading: Pass) -> set[str]:

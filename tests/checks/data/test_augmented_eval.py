@@ -83,3 +83,16 @@ def test_a_large_shuffled_set_and_a_single_validation_are_named():
     assert_named(RULE, job(val=lambda: shuffled(Noisy(300, seed=1)), max_epochs=1))
     once = job(val=lambda: loader(Noisy(32, seed=1)), max_epochs=1, num_sanity_val_steps=0)
     assert_named(RULE, once)
+
+
+def test_few_shot_episodes_that_are_drawn_anew_are_a_hint():
+    class Episodes(Noisy):
+        def __getitem__(self, index):
+            return self.inputs[torch.randperm(64)[:3]], torch.arange(3)
+
+    class FewShot(Job):
+        def validation_step(self, batch, batch_idx):
+            self.loss([part.flatten(0, 1) for part in batch])
+
+    build = job(val=lambda: loader(Episodes(seed=1)), base=FewShot)
+    assert RULE in rules_of(assert_sound(build))
