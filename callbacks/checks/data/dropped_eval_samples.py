@@ -114,7 +114,8 @@ class DroppedEvalSamples(Check):
             # A wrapper may repeat an index on purpose, for another crop or window.
             is_plain = type(loader.dataset).__module__.startswith("torch.")
             if is_plain and (repeats := len(part.indices) - len(np.unique(part.indices))):
-                self._report(loader, f"repeats {repeats} of its indices", _READ_ONCE)
+                fix = "list each index once, and oversample only the training part."
+                self._report(loader, f"repeats {repeats} of its indices", fix)
         if type(outer) is DistributedSampler or outer is not sampler:
             self._check_padding(loader, outer)
 

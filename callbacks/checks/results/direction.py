@@ -34,7 +34,7 @@ def direction_in_name(monitor: str) -> str | None:
     if not _UNCLEAR.isdisjoint(words):
         return None
     telling = [word for word in words if word in _LOWER or word in _HIGHER]
-    if not telling:
+    if not telling or ("at" in words and len(telling) > 1):
         return None
     # A dice loss is a loss, while the accuracy at the best loss is anyone's guess.
     if telling[-1] in _LOWER or words[0] == "loss":

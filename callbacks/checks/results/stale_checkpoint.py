@@ -34,8 +34,8 @@ _SAVE_WITH_SCORE = (
 )
 _DROPS_TRAINING = "Resuming from it, or testing it, silently drops the training since then."
 _KEEP_LAST_APART = (
-    "move save_last=True to a ModelCheckpoint() without a monitor or an interval, or use "
-    "lit_guide's Checkpoint."
+    "move save_last=True to a ModelCheckpoint(save_on_train_epoch_end=True) without a monitor or "
+    "an interval, or use lit_guide's Checkpoint."
 )
 
 
@@ -206,6 +206,8 @@ class StaleCheckpoint(Check):
 
     def _report_old_score(self, saver: _Saver, is_end: bool) -> None:
         callback = saver.callback
+        if ("score", "warning") in self._reported:
+            return
         # A run that is cut short saves once more, which is harmless unless that file wins.
         is_runner_up = list(callback.best_k_models)[-1:] != [callback.best_model_path]
         self.report(

@@ -75,6 +75,7 @@ def test_keeping_the_worst_beside_the_best_is_sound():
         ("max", "val_acc1 valAccuracy val/mIoU val_mAP_50 MulticlassF1Score R2Score top5_acc"),
         ("min", "dice_loss loss/dice val_RMSE MeanSquaredError val_ppl"),
         (None, "score val_neg_mse acc_gap loss_scale disc_acc one_minus_dice accumulated"),
+        (None, "val_acc_at_min_loss loss_at_best_f1"),
     ],
 )
 def test_what_names_say(direction, names):

@@ -6,7 +6,7 @@ import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_guide.callbacks import Checkpoint
-from tests.checks.jobs import Job, assert_named, assert_sound
+from tests.checks.jobs import Job, assert_named, assert_sound, findings_of
 from tests.helpers import quiet_trainer
 
 RULE = "stale-checkpoint"
@@ -93,6 +93,21 @@ def test_a_last_that_catches_up_at_once_is_sound():
 
 def test_a_last_that_skips_the_final_epoch_is_named():
     assert_named(RULE, lambda: Saving(every_n_epochs=2, save_last=True), where="holds step 16")
+
+
+def test_the_fix_for_a_last_that_waits_for_a_validation_works():
+    options = {"check_val_every_n_epoch": 2}
+    finding = assert_named(RULE, lambda: Saving(save_last=True), **options)
+    assert "save_on_train_epoch_end=True" in finding.fix
+    assert not assert_sound(lambda: Saving(save_last=True, save_on_train_epoch_end=True), **options)
+
+
+def test_a_hint_does_not_repeat_the_warning_about_an_old_score():
+    settings = {"monitor": "val_loss", "save_on_train_epoch_end": True, "save_top_k": 9}
+    found = findings_of(
+        lambda: Saving([1] * 5, **settings), check_val_every_n_epoch=2, max_epochs=5
+    )
+    assert [finding.severity for finding in found] == ["warning"]
 
 
 def test_a_periodic_last_is_a_hint():
