@@ -121,7 +121,9 @@ class EvalModeInTrain(Check):
                 if has_weights(layer) and not any(_trained(layer, trained)):
                     continue
                 around = neighbours(layer, parents)
-                if any(self._learns_in_eval_mode(part, trained) for part in around):
+                # A part may hold norm layers itself, and this one too.
+                others = trained - _weights_of_norms(around)
+                if any(self._learns_in_eval_mode(part, others) for part in around):
                     found[path] = layer
                 elif any(any(_trained(part, trained)) for part in (layer, *around)):
                     norms[path] = layer
@@ -162,6 +164,13 @@ class EvalModeInTrain(Check):
             modules=found,
         )
         self.retire()
+
+
+def _weights_of_norms(parts: list[nn.Module]) -> set[int]:
+    inner = (layer for part in parts for layer in part.modules())
+    return {
+        id(w) for norm in filter(layers.has_running_statistics, inner) for w in norm.parameters()
+    }
 
 
 def _trained(part: nn.Module, trained: set[int]) -> list[bool]:

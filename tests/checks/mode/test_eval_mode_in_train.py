@@ -125,3 +125,19 @@ def test_frozen_parts_and_teachers_stay_quiet(build):
 def test_norm_layers_alone_are_a_hint():
     hints = assert_sound(lambda: Job(around(nn.BatchNorm1d(8).eval(), nn.Dropout())))
     assert RULE in {finding.rule for finding in hints}
+
+
+class Fused(nn.Linear):
+    """Holds its norm as a child, like the layers of quantization-aware training."""
+
+    def __init__(self):
+        super().__init__(8, 8)
+        self.norm = nn.BatchNorm1d(8).eval()
+
+    def forward(self, inputs):
+        return self.norm(super().forward(inputs))
+
+
+def test_a_norm_that_is_held_inside_its_layer_is_a_hint_unless_that_layer_is_held_too():
+    assert RULE in {finding.rule for finding in assert_sound(lambda: Job(around(Fused())))}
+    assert_named(RULE, lambda: Job(around(Fused().eval())), where="norm")
