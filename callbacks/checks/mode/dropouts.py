@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lit_guide.callbacks._guard.call_site import calling_line
 from lit_guide.callbacks._guard.evaluation import random_state
 from lit_guide.callbacks._guard.layers import is_random_in_train_mode
+from lit_guide.callbacks._guard.nests import named_tensors, storage_of
 from lit_guide.callbacks._guard.resampling import InputMemory
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
@@ -50,6 +51,7 @@ class DropoutFinder:
     """Follows the passes of one evaluation batch, or of one hook."""
 
     run: Run
+    batch: Any = None
     # A dropout got the same input twice, as in Monte Carlo dropout.
     resampled: bool = False
     _found: list[Dropout] = field(default_factory=list)
@@ -110,6 +112,10 @@ class DropoutFinder:
             if running or masking.factors or self._has_met_weights:
                 self._add(running, "A random mask", fix, data, masking)
 
+    def _is_in_batch(self, data: Any) -> bool:
+        address = storage_of(data) if isinstance(data, Tensor) else 0
+        return bool(address) and address in map(storage_of, named_tensors(self.batch).values())
+
     def _add(
         self,
         running: list[nn.Module],
@@ -124,7 +130,8 @@ class DropoutFinder:
         # In train mode dropout is expected, and the mode is another rule's concern.
         if owner.training or len(self._found) >= _MOST_DROPOUTS:
             return
-        found = Dropout(owner, form, fix, calling_line(), not self._has_met_weights, masking)
+        on_inputs = not self._has_met_weights or self._is_in_batch(data)
+        found = Dropout(owner, form, fix, calling_line(), on_inputs, masking)
         if running and not any(map(self.run.path, running)):
             found.outsider = running[-1]
         self._found.append(found)

@@ -54,7 +54,7 @@ class _Noise:
     form: str  # "uniform", "normal", "mask", or "around one" as in Gaussian dropout
     draw: _Draw
     factors: tuple[float, ...] = ()
-    # One draw stands for several places, as for all the features of a token.
+    # One draw stands for several places in a sample, as for all the features of a token.
     is_spread: bool = False
 
 
@@ -181,12 +181,18 @@ def _numpy_position() -> Any:
 def _after(noise: _Noise, operation: Operation) -> _Noise:
     if operation.name in _THRESHOLDS:
         return replace(noise, form="mask", factors=())
-    if operation.name in _SPREADS and operation.result.numel() > operation.args[0].numel():
+    if operation.name in _SPREADS and _grows_within_samples(operation.args[0], operation.result):
         return replace(noise, is_spread=True)
     adds_one = operation.name in _PLUS and _number(operation.argument(1, "other")) == 1
     if adds_one and noise.form == "normal":
         return replace(noise, form="around one")
     return replace(noise, factors=noise.factors + _upscaling(operation))
+
+
+def _grows_within_samples(before: Tensor, after: Tensor) -> bool:
+    samples = len(after) if after.dim() > 1 else 1
+    earlier_samples = len(before) if before.dim() == after.dim() > 1 else 1
+    return after.numel() * earlier_samples > before.numel() * samples
 
 
 def _upscaling(operation: Operation) -> tuple[float, ...]:

@@ -83,6 +83,10 @@ class RandomInEval(EvaluationCheck):
         self._state = random_state(self.run.module.device)
 
     @override
+    def on_traced_eval_start(self, batch: Any) -> None:
+        self._in_batch = DropoutFinder(self.run, batch)
+
+    @override
     def on_module_start(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if (finder := self._batch_finder()) is not None:
             self._running.append(module)
@@ -120,10 +124,7 @@ class RandomInEval(EvaluationCheck):
             self._tracer.leave()
 
     def _batch_finder(self) -> DropoutFinder | None:
-        if self.run.activity == "training":
-            return None
-        self._in_batch = self._in_batch or DropoutFinder(self.run)
-        return self._in_batch
+        return None if self.run.activity == "training" else self._in_batch
 
     def _has_drawn(self) -> bool:
         state, self._state = self._state, None

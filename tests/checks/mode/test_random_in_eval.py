@@ -42,6 +42,7 @@ DROPOUTS = {
     "numpy": lambda x: x * torch.from_numpy(np.random.binomial(1, 0.8, x.shape)).float() / 0.8,
     "numpy, copied": lambda x: x * (torch.tensor(np.random.rand(*x.shape)) > 0.2),
     "locked": lambda x: x * (x.new_empty(1, 8).bernoulli_(0.8) / 0.8).expand_as(x),
+    "locked, unscaled": lambda x: x * x.new_empty(1, 8).bernoulli_(0.8).expand(x.shape),
     "cast like the data": lambda x: x * (torch.rand_like(x) > 0.2).type_as(x),
     "moved to the data": lambda x: x * (torch.rand(x.shape) > 0.2).to(x) / 0.8,
     "shaped like the data": lambda x: x * (torch.rand(x.numel()) > 0.2).reshape_as(x),
@@ -215,3 +216,13 @@ def test_a_copy_that_is_scored_in_train_mode_is_one_finding():
             self.log("val_loss", F.cross_entropy(self.copies[0](batch[0]), batch[1]))
 
     assert [finding.rule for finding in findings_of(Averaged)] == ["train-mode-in-eval"]
+
+
+def test_masking_the_batch_after_a_first_pass_stays_quiet():
+    class Imputes(Job):
+        def validation_step(self, batch, batch_idx):
+            whole = self(batch[0])
+            hints = batch[0] * (torch.rand(batch[0].shape) < 0.9).type_as(batch[0])
+            self.log("val_loss", (self(hints) - whole).square().mean())
+
+    assert_sound(Imputes)
