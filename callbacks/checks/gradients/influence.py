@@ -10,6 +10,7 @@ from lit_guide.callbacks._guard.events import Observer
 from lit_guide.callbacks._guard.nests import named_tensors
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
+from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.gradients.ledger import Ledger
 from lit_guide.callbacks.checks.loss.graph import leaves_behind
 
@@ -26,7 +27,6 @@ class Influence(Observer):
         ran: Those that a module computed with.
         ran_in_train_mode: Those that it did so with in train mode.
         mattered: Those whose values reached a loss, a logged number or NumPy.
-        dropped_out: Those that a derivative doesn't depend on, as an energy's offset in a force.
     """
 
     def __init__(self, run: Run) -> None:
@@ -35,11 +35,10 @@ class Influence(Observer):
         self.ran: set[Tensor] = set()
         self.ran_in_train_mode: set[Tensor] = set()
         self.mattered: set[Tensor] = set()
-        self.dropped_out: set[Tensor] = set()
         self._suspects: list[Tensor] = []
         # For each tensor: a bit for each suspect behind it, and whether it has met other data.
         self._marks = WeakIdKeyDictionary()
-        self._mattered_bits = 0
+        self._loss_bits = self._read_bits = self._dropped_bits = 0
         self._traces = 0
         self._is_first_batch = True
 
@@ -70,9 +69,9 @@ class Influence(Observer):
         if not bits:
             return
         if name == "grad" and operation.kwargs.get("create_graph"):
-            function = leaves_behind(named_tensors(operation.args[0]).values())
-            derivative = leaves_behind(named_tensors(operation.result).values())
-            self.dropped_out |= (function - derivative).intersection(self._suspects)
+            dropped = self._dropped_by(operation)
+            bits &= ~dropped
+            self._dropped_bits |= dropped
         outputs = inputs[:1] if name == "__setitem__" else operation.result
         for output in named_tensors(outputs).values():
             self._marks[output] = (bits, met_data)
@@ -80,14 +79,16 @@ class Influence(Observer):
             self._note_use(operation.modules[-1], inputs)
         # Lightning detaches each loss and each logged value.
         if met_data and (name in _LEAVE_TORCH or (name == "detach" and inputs[0].numel() == 1)):
-            self._mattered_bits |= bits
+            self._read_bits |= bits
+            if name == "backward" or internals.running_hook(self.run.module) != "training_step":
+                self._loss_bits |= bits
 
     @override
     def on_trace_end(self) -> None:
         self._traces += bool(self._suspects)
-        self.mattered.update(
-            p for i, p in enumerate(self._suspects) if self._mattered_bits >> i & 1
-        )
+        # An energy may be logged while only its slope is trained.
+        bits = self._loss_bits | self._read_bits & ~self._dropped_bits
+        self.mattered.update(p for i, p in enumerate(self._suspects) if bits >> i & 1)
         self._forget()
 
     @override
@@ -104,6 +105,13 @@ class Influence(Observer):
             if module.training:
                 self.ran_in_train_mode.update(used)
 
+    def _dropped_by(self, derivative: Operation) -> int:
+        """The suspects that it doesn't depend on, though nothing cuts them off: added constants."""
+        before = leaves_behind(named_tensors(derivative.args[0]).values())
+        dropped = before - leaves_behind(named_tensors(derivative.result).values())
+        return sum(1 << i for i, p in enumerate(self._suspects) if p in dropped)
+
     def _forget(self) -> None:
         if self._suspects:
-            self._suspects, self._marks, self._mattered_bits = [], WeakIdKeyDictionary(), 0
+            self._suspects, self._marks = [], WeakIdKeyDictionary()
+            self._loss_bits = self._read_bits = self._dropped_bits = 0

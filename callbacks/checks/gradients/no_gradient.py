@@ -80,7 +80,7 @@ class NoGradient(LedgerCheck):
         unreached = [e for e in without if not e.was_reached and not e.has_changed]
         unreached = [e for e in unreached if e.parameter not in self._updated_before_resume]
         held_in_eval = influence.ran - influence.ran_in_train_mode
-        used = influence.mattered - held_in_eval - influence.dropped_out
+        used = influence.mattered - held_in_eval
         if cut_off := [e for e in unreached if e.parameter in used]:
             self._report(
                 cut_off,

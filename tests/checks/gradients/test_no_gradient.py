@@ -106,7 +106,10 @@ class Forces(Job):
         energy = (self.net(places) + self.read(self.offset)).sum()
         (slope,) = torch.autograd.grad(energy, places, create_graph=True)
         self.log("energy", energy, batch_size=8)
-        return nn.functional.mse_loss(slope, batch[0])
+        return nn.functional.mse_loss(slope, batch[0]) + self.penalty(energy)
+
+    def penalty(self, energy):
+        return 0
 
 
 def test_what_drops_out_of_a_derivative_gets_a_hint_by_its_own_name():
@@ -117,6 +120,11 @@ def test_what_drops_out_of_a_derivative_gets_a_hint_by_its_own_name():
 def test_a_part_that_is_cut_off_from_a_derivative_is_named():
     finding = assert_named("no-gradient", lambda: Forces(torch.Tensor.detach), where="offset")
     assert "net.2" not in finding.message
+
+
+def test_an_energy_term_that_is_cut_off_beside_the_slope_is_named():
+    job = varied(Forces, penalty=lambda self, energy: energy.detach().square())
+    assert_named("no-gradient", job, where="offset, net.2.bias took part")
 
 
 def test_a_penalty_on_a_derivative_that_never_joins_the_loss_is_named():
