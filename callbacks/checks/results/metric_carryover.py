@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torchmetrics import CatMetric, Metric, SumMetric
+from torchmetrics import MeanMetric, Metric, SumMetric
 from torchmetrics.aggregation import BaseAggregator
 from typing_extensions import override
 
@@ -60,12 +60,13 @@ class MetricCarryover(Check):
         "cumulative" or "history". A hand-written total is found only when a logged score is its
         quotient, and a list when a score is its mean or the epoch's closing hook reads all of it;
         neither is followed from one loader to the next. It misses metrics in global variables,
-        and those that are updated in compiled code. A MeanMetric that gets one value an epoch
-        passes for a record of the epochs, unless the step of a one-batch evaluation feeds it. A
-        training metric that is reset inside a batch passes for a window, which may begin with an
-        earlier Trainer call's batches. What a GuideModule restores is taken on trust, so a metric
-        that is never reset shows only in the second epoch after a resume. When the same object of
-        another class resumes in mid-epoch, it warns unless each batch so far made one update.
+        and those that are updated in compiled code. A MeanMetric or a Metric of your own that gets
+        one value an epoch passes for a record of the epochs, except a MeanMetric that the step of a
+        one-batch evaluation feeds. A training metric that is reset inside a batch passes for a
+        window, which may begin with an earlier Trainer call's batches. What a GuideModule restores
+        is taken on trust, so a metric that is never reset shows only in the second epoch after a
+        resume. When the same object of another class resumes in mid-epoch, it warns unless each
+        batch so far made one update.
     """
 
     rule = "metric-carryover"
@@ -163,11 +164,11 @@ class MetricCarryover(Check):
 
     def _scores_a_whole_set(self, followed: Followed) -> bool:
         """Where an evaluation is one batch, as on a graph, one value is all there is to score."""
-        if not followed.is_fed_by_batches or isinstance(followed.metric, CatMetric | SumMetric):
+        if not (followed.is_fed_by_batches and isinstance(followed.metric, MeanMetric)):
             return False
         trainer, split = self.run.trainer, self.run.eval_split
         limit = getattr(trainer, f"limit_{split}_batches")
-        is_uncut = isinstance(limit, float) and limit == 1
+        is_uncut = limit == 1 if isinstance(limit, float) else limit > 1
         is_one_batch = getattr(trainer, f"num_{split}_batches") in (1, [1])
         return is_uncut and is_one_batch and followed.sources[-1].activity != "training"
 

@@ -443,6 +443,10 @@ def test_a_mean_over_evaluations_of_one_batch_is_named_unless_it_is_reset(sanity
     assert_sound(lambda: FullBatch("val", resets=True), num_sanity_val_steps=sanity_steps)
 
 
+def test_a_limit_that_cuts_nothing_does_not_hide_that_mean():
+    assert_named(RULE, lambda: FullBatch("val"), limit_val_batches=5)
+
+
 def test_a_window_over_training_epochs_of_one_batch_is_sound():
     class Windowed(FullBatch):
         def on_train_epoch_start(self):
@@ -452,8 +456,20 @@ def test_a_window_over_training_epochs_of_one_batch_is_sound():
     assert_sound(lambda: Windowed("train"), max_epochs=12)
 
 
-@pytest.mark.parametrize("kind", [tm.CatMetric, tm.SumMetric, tm.MinMetric])
-def test_a_list_a_count_or_a_best_of_one_batch_evaluations_is_sound(kind):
+class MovingAverage(tm.Metric):
+    def __init__(self):
+        super().__init__()
+        self.add_state("value", torch.tensor(0.0))
+
+    def update(self, value):
+        self.value = self.value.lerp(value, 0.1)
+
+    def compute(self):
+        return self.value
+
+
+@pytest.mark.parametrize("kind", [tm.CatMetric, tm.SumMetric, tm.MinMetric, MovingAverage])
+def test_a_tracker_of_one_batch_evaluations_is_sound(kind):
     class Keeps(FullBatch):
         def __init__(self):
             super().__init__("val")
