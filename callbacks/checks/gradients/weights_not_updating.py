@@ -81,9 +81,9 @@ class WeightsNotUpdating(LedgerCheck):
         updates round away while its layer's bias moves.
 
     Known false alarms and misses:
-        It warns of a part that is frozen with a learning rate of 0, and of an optimizer whose turn
-        would come much later. It misses a single part that stops in mid-run, and weights that only
-        weight decay moves.
+        It warns of a part that is frozen with a learning rate of 0, of an optimizer whose turn
+        would come much later, and of RMSNorm gains that half precision holds at 1. It misses a
+        single part that stops in mid-run, and weights that only weight decay moves.
     """
 
     rule = "weights-not-updating"
@@ -91,7 +91,7 @@ class WeightsNotUpdating(LedgerCheck):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._first_rates: dict[int, float] = {}
-        self._top_rates: dict[int, float] = {}
+        self._top_rates: dict[Entry, float] = {}
         self._fingerprints: dict[Tensor, Tensor] = {}
         self._still_since = (0, 0)
         self._had_gradient_while_still = False
@@ -109,8 +109,13 @@ class WeightsNotUpdating(LedgerCheck):
     @override
     def on_before_update(self, optimizer: Optimizer) -> None:
         # Many schedules end at 0. The other optimizers may have their turns only between probes.
-        for each in {optimizer, *self.run.trainer.optimizers}:
-            self._top_rates |= {id(group): self._top_rate(group) for group in each.param_groups}
+        if still := [entry for entry in self.ledger.entries.values() if not entry.has_changed]:
+            groups = self.ledger.groups()
+            self._top_rates = {
+                entry: self._top_rate(entry, groups[entry.parameter][1])
+                for entry in still
+                if entry.parameter in groups and entry.parameter.requires_grad
+            }
 
     @override
     def on_train_batch_end(self, outputs: Any, batch: Any) -> None:
@@ -169,8 +174,8 @@ class WeightsNotUpdating(LedgerCheck):
     def _is_still(self) -> bool:
         return bool(self._fingerprints) and self.ledger.epochs > self._still_since[0]
 
-    def _top_rate(self, group: dict[str, Any]) -> float:
-        return max(self._top_rates.get(id(group), 0), _rate(group))
+    def _top_rate(self, entry: Entry, group: dict[str, Any]) -> float:
+        return max(self._top_rates.get(entry, 0), _rate(group))
 
     def _cause(self, entry: Entry, optimizer: Optimizer, group: dict[str, Any]) -> _Cause:
         name = optimizer_name(optimizer, self.run.trainer.optimizers)
@@ -179,7 +184,8 @@ class WeightsNotUpdating(LedgerCheck):
             if self.run.scaler:
                 fix = f"check that the loss scaler doesn't skip every step, and {fix}"
             return _Cause(f"{name[0].upper()}{name[1:]} never stepped", fix, is_certain=True)
-        if group.get("lr") is not None and self._top_rate(group) == 0:
+        rate = self._top_rate(entry, group)
+        if group.get("lr") is not None and rate == 0:
             fix = (
                 "set a rate above 0, or advance the warm-up. To freeze, use requires_grad_(False)."
             )
@@ -187,7 +193,7 @@ class WeightsNotUpdating(LedgerCheck):
         if entry.was_offered is False:
             return _CLEARED
         return _Cause(
-            f"Updates at a rate of at most {self._top_rate(group):.3g} are rounded away in "
+            f"Updates at a rate of at most {rate:.3g} are rounded away in "
             f"{entry.parameter.dtype}, or something undoes them",
             "raise the learning rate, keep the weights in float32, or stop restoring them.",
         )

@@ -96,6 +96,15 @@ def test_a_rate_that_was_too_small_all_along_is_named_as_such():
     assert "at most 5e-14 are rounded away" in found.message
 
 
+def test_a_part_that_is_unfrozen_once_the_rate_is_zero_is_told_so():
+    def on_train_epoch_start(self):
+        self.net[0].requires_grad_(self.current_epoch > 0)
+
+    job = varied(scheduled(lambda epoch: epoch == 0), on_train_epoch_start=on_train_epoch_start)
+    (found,) = findings_of(job, max_epochs=2, limit_val_batches=0)
+    assert "learning rate in SGD is 0" in found.message
+
+
 def test_a_rate_that_a_hook_holds_at_zero_is_named():
     def on_before_optimizer_step(self, optimizer):
         optimizer.param_groups[0]["lr"] = 0
