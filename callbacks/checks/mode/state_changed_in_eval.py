@@ -81,8 +81,9 @@ class StateChangedInEval(EvaluationCheck):
         update, a swap can't be told from a mask or a clamp, and either gets a hint.
 
     Known false alarms and misses:
-        It warns of test-time adaptation that is meant to last, and of a clamp that moves a weight
-        as validation begins but not in the next steps. It misses a change to a few elements of a
+        It warns of test-time adaptation that is meant to last, of a clamp that moves a weight as
+        validation begins but not in the next steps, and of quantization observers, which ignore
+        eval mode until `disable_observer` stops them. It misses a change to a few elements of a
         large tensor, a buffer that only compiled code reads, changes at an evaluation's end or
         between the passes of a hand-written loop, a swap of weights that are also edited as each
         step begins, and, in an evaluation of one batch, weights that the training pass writes to
