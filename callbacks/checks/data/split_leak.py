@@ -1,7 +1,7 @@
 """The rule split-leak."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -19,7 +19,7 @@ from lit_guide.callbacks.checks.data.fingerprints import (
     is_formulaic,
 )
 from lit_guide.callbacks.checks.data.ingredients import ingredients_of
-from lit_guide.callbacks.checks.data.pairings import Columns, pairings_of, whole_share
+from lit_guide.callbacks.checks.data.pairings import Pairings, first_table, pairings_of
 
 if TYPE_CHECKING:
     from lit_guide.callbacks._guard.run import Run
@@ -33,7 +33,7 @@ class _Rows:
 
     tally: Tally
     specimen: np.ndarray
-    pairings: Columns | None = None
+    pairings: Pairings | None = None
 
 
 # A `test` after `fit` is a run of its own. Only fingerprints and a few rows outlive the `fit`.
@@ -61,7 +61,8 @@ class SplitLeak(Check):
         Inputs with few possible values, `overfit_batches`, fewer than 1% of equal rows, one graph
         that masks split, and neuralforecast, whose models cut the split from whole series. A
         loader of training samples beside a clean one gets a hint, as does Lightning's demo data. So
-        do new pairs of known parts, such as users and items.
+        do new pairs of known parts, such as users and items, and oversampled copies whose other
+        tensors are drawn anew.
 
     Known false alarms and misses:
         It warns when a model splits its batches by itself, when `validate` or `test` is given
@@ -107,9 +108,7 @@ class SplitLeak(Check):
     def _compare(self, training: list[Pass], has_new_rows: bool) -> None:
         if training and has_new_rows:
             _TRAINED_ON[self.run.module] = [
-                replace(rows, pairings=pairings)
-                for reading, pairings in zip(training, map(pairings_of, training), strict=True)
-                for rows in _rows_of(reading)
+                rows for reading in training for rows in _rows_of(reading, with_pairings=True)
             ]
         leaks = [self._leak(reading, training) for reading in self._evaluation]
         is_any_clean = not all(share for share, _ in leaks)
@@ -131,7 +130,7 @@ class SplitLeak(Check):
         for rows, seen in product(_rows_of(reading), _TRAINED_ON.get(self.run.module, [])):
             if share := _equal_share(seen, rows):
                 has_known_parts = True
-                share = whole_share(seen.pairings, reading) if seen.pairings else share
+                share = min(share, seen.pairings.share_of(reading)) if seen.pairings else share
                 shares.append(share if share >= _SMALLEST_SHARE else 0.0)
         return max(shares, default=0.0), has_known_parts
 
@@ -167,19 +166,21 @@ def _has_new_loaders(passes: list[Pass], known: list[Pass]) -> bool:
     return is_new and not any(reading.is_glance for reading in passes)
 
 
-def _rows_of(reading: Pass) -> list[_Rows]:
+def _rows_of(reading: Pass, with_pairings: bool = False) -> list[_Rows]:
     """The inputs as delivered, and as stored, which is before augmentation."""
     found = []
     specimen = reading.specimen
     if specimen is not None and has_many_possible_values(specimen):
-        found.append(_Rows(reading.tally, specimen))
+        pairings = pairings_of(reading, reading.input) if with_pairings else None
+        found.append(_Rows(reading.tally, specimen, pairings))
     parts = structure.parts_of(reading.loader)[:8]
     leaves = [structure.stored_rows(part.dataset, part.indices) for part in parts]
     stored = [leaf for leaf in leaves if leaf is not None]
     if stored and has_many_possible_values(stored[0].values):
         tally = Tally()
         tally.add(np.concatenate([leaf.prints for leaf in stored]))
-        found.append(_Rows(tally, stored[0].values[:32].copy()))
+        pairings = pairings_of(reading, first_table(reading)) if with_pairings else None
+        found.append(_Rows(tally, stored[0].values[:32].copy(), pairings))
     return found
 
 

@@ -3,7 +3,14 @@ import pytest
 import torch
 from lightning.pytorch.demos.boring_classes import BoringModel
 from torch import nn
-from torch.utils.data import ConcatDataset, Subset, SubsetRandomSampler, TensorDataset, random_split
+from torch.utils.data import (
+    ConcatDataset,
+    RandomSampler,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    random_split,
+)
 
 from lit_guide.callbacks import Guard
 from tests.checks.data.loading import (
@@ -179,7 +186,25 @@ def test_new_pairs_of_known_parts_are_a_hint_and_known_pairs_a_leak(store):
     assert_named(RULE, build(150), where="About 25%")
 
 
-def test_copies_are_named_though_each_has_an_index_of_its_own():
+@pytest.mark.parametrize("shape", [(96,), (96, 1)])
+@pytest.mark.parametrize("replacement", [False, True])
+def test_copies_are_named_though_each_has_an_index_of_its_own(shape, replacement):
     rows = torch.cat([torch.arange(48), torch.arange(12).repeat(4)])
-    data = TensorDataset(*DATA[rows], torch.arange(96))
-    assert_named(RULE, split(*random_split(data, [64, 32], torch.Generator().manual_seed(0))))
+    data = TensorDataset(*DATA[rows], torch.arange(96).view(shape))
+    train, val = map(list, random_split(data, [64, 32], torch.Generator().manual_seed(0)))
+    sampler = RandomSampler(train, replacement, num_samples=128 if replacement else None)
+    assert_named(RULE, job(lambda: loader(train, sampler=sampler), lambda: loader(val)))
+
+
+def test_a_leak_in_a_large_table_is_named_beside_categories_that_recur():
+    generator = torch.Generator().manual_seed(0)
+    categories = torch.randint(3, (41_000, 4), generator=generator).float()
+    numbers = torch.randn(41_000, 6, generator=generator)
+    data = TensorDataset(categories, numbers, categories[:, 0].long())
+    build = job(
+        lambda: shuffled(TensorDataset(*data[:40_000]), batch_size=1000),
+        lambda: loader(TensorDataset(*data[39_000:]), batch_size=1000),
+        Paired,
+    )
+    message = assert_named(RULE, build, max_epochs=1).message
+    assert 45 <= int(message.removeprefix("About ").partition("%")[0]) <= 55
