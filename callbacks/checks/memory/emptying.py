@@ -5,6 +5,7 @@ import dis
 import inspect
 import re
 import textwrap
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from itertools import pairwise
 from types import CodeType, FunctionType
@@ -12,6 +13,7 @@ from typing import Any
 
 from lit_guide.callbacks._guard.attributes import helpers_of, own_classes
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._guard.settings import name_of_self, number_named
 from lit_guide.callbacks.checks.results.score_keepers import kept_values
 
 _HOOKS = ("on_train_epoch_start", "on_train_epoch_end", "on_validation_epoch_end")
@@ -30,41 +32,44 @@ def is_emptied_between_epochs(trainer: Any, path: str) -> bool:
     )
 
 
-def has_a_capacity(run: Run, path: str) -> bool:
-    """Whether a method compares the container's length, and drops or overwrites its entries."""
+def is_below_its_capacity(run: Run, path: str) -> bool:
+    """Whether a method makes room in the container at a length that it has yet to pass."""
     name = path.rpartition(".")[2].partition("[")[0]
-    owners = [run.module, *(owner for _, owner in (*helpers_of(run.trainer), *kept_values(run)))]
-    members = (member for kind in own_classes(owners) for member in vars(kind).values())
-    methods = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
-    return any(
-        name in method.__code__.co_names and _caps(method, name)
-        for method in methods
-        if inspect.isfunction(method)
-    )
+    for owner in (run.module, *(one for _, one in (*helpers_of(run.trainer), *kept_values(run)))):
+        held = inspect.getattr_static(owner, name, None)
+        if type(held) in (list, dict, deque, OrderedDict):
+            members = (member for kind in own_classes([owner]) for member in vars(kind).values())
+            methods = filter(inspect.isfunction, members)
+            if any(len(held) <= _capacity(owner, method, name) for method in methods):
+                return True
+    return False
 
 
-def _caps(method: FunctionType, name: str) -> bool:
+def _capacity(owner: Any, method: FunctionType, name: str) -> float:
+    """What the method compares the length with, if it also drops or overwrites entries."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(method)))
-    except (OSError, SyntaxError):
-        return False
-
-    def is_it(node: ast.AST) -> bool:
-        return isinstance(node, ast.Attribute) and node.attr == name
-
-    is_measured = makes_room = False
+    except (OSError, SyntaxError, TypeError):
+        return -1
+    bounds: list[float] = [-1]
+    makes_room, container = False, f"{name_of_self(method)}.{name}"
     for node in ast.walk(tree):
         match node:
             case ast.Compare(left=left, comparators=[right]):
-                for side in (left, right):
-                    match side:
-                        case ast.Call(func=ast.Name(id="len"), args=[value]):
-                            is_measured |= is_it(value)
+                for length, bound in ((left, right), (right, left)):
+                    if ast.unparse(length) == f"len({container})":
+                        bounds.append(_number_in(bound, owner, method) or -1)
             case ast.Subscript(value=value, ctx=ast.Store() | ast.Del()):
-                makes_room |= is_it(value)
+                makes_room |= ast.unparse(value) == container
             case ast.Attribute(value=value, attr=attribute) if attribute in _REMOVERS:
-                makes_room |= is_it(value)
-    return is_measured and makes_room
+                makes_room |= ast.unparse(value) == container
+    return max(bounds) if makes_room else -1
+
+
+def _number_in(node: ast.expr, owner: Any, method: FunctionType) -> float | None:
+    if isinstance(node, ast.Constant):
+        return node.value if isinstance(node.value, int | float) else None
+    return number_named(ast.unparse(node).split("."), owner, method)
 
 
 def _emptied_by(code: CodeType) -> Iterator[str]:

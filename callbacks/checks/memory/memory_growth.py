@@ -14,7 +14,10 @@ from lit_guide.callbacks._memory.usage import allocated_bytes, resident_bytes
 from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.data.structure import length
 from lit_guide.callbacks.checks.memory.census import Census, Holder, loaders_in
-from lit_guide.callbacks.checks.memory.emptying import has_a_capacity, is_emptied_between_epochs
+from lit_guide.callbacks.checks.memory.emptying import (
+    is_below_its_capacity,
+    is_emptied_between_epochs,
+)
 from lit_guide.callbacks.checks.memory.pacing import EVIDENCE, FIRST_VERDICT, SHORTEST_GAP, Pacing
 from lit_guide.callbacks.checks.memory.trend import Growth, Point, Trend
 from lit_guide.callbacks.finding import Severity
@@ -62,7 +65,7 @@ class MemoryGrowth(Check):
         and lists and metrics that have been seen to be emptied. It takes 84 steps of steady growth
         and 32 MiB in all to draw a warning, at 0.5 MiB a step, or at 4 KiB a step if that goes on
         from epoch to epoch. When the run ends, 40 steps are enough, and 12 draw a hint. So does a
-        ring buffer or a queue with a method that compares its length and makes room.
+        ring buffer or a queue that is still shorter than the length at which it makes room.
 
     Known false alarms and misses:
         It warns of a cache outside a dataset that gains 0.5 MiB a step and isn't full by step 96,
@@ -185,7 +188,7 @@ class MemoryGrowth(Check):
         fix = "keep numbers instead, empty it once it is used, or bound it: deque(maxlen=...)."
         if growth.last.detail.is_metric:
             fix = "reset the metric every epoch, or use one of fixed size, as with thresholds=100."
-        elif not self._has_run_out and has_a_capacity(self.run, places[0]):
+        elif not self._has_run_out and is_below_its_capacity(self.run, places[0]):
             severity, fix = "hint", "nothing, if it will fit in memory when it is full."
         self.report(
             places[0],

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,14 @@ from torch import Tensor
 
 from lit_guide.callbacks._guard.attributes import own_classes
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._guard.settings import number_named
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.results.monitors import as_number
 from lit_guide.callbacks.checks.results.score_keepers import is_meant_to_last, kept_values, owners
 
 _CLOSING_HOOKS = {"training": "on_train_epoch_end", "testing": "on_test_epoch_end"}
 _EDITS = ("clear", "append", "extend", "pop")
+_UNKNOWN_WINDOW = 1000
 _NUMBERS = (int, float, np.number, Tensor)
 # "runtime" is a clock, and "sentiment" isn't.
 _CLOCKS = re.compile(r"(?<!en)time|elapsed|seconds|duration")
@@ -153,7 +156,7 @@ class RunningTotals:
             for method in filter(inspect.isfunction, members):
                 steps = list(_instructions(type(owner), method, depth=0))
                 places = (index for index, step in enumerate(steps) if step.argval == attribute)
-                windows += [_window_in(steps[index + 1 : index + 8]) for index in places]
+                windows += [_window_in(steps[i + 1 : i + 8], owner, method) for i in places]
         return max(windows)
 
     def _is_read_whole(self, path: str, activity: str) -> bool:
@@ -201,13 +204,17 @@ def _takes_all(steps: list[dis.Instruction], index: int) -> bool:
     return not (_has_slice(line[:end]) or is_indexed)
 
 
-def _window_in(steps: list[dis.Instruction]) -> float:
-    """The size of a slice that these begin to take. It is infinite unless it is spelled out."""
+def _window_in(steps: list[dis.Instruction], owner: Any, method: Any) -> float:
+    """The n, if these take `[-n:]` of what was just loaded, and otherwise 0."""
     if not _has_slice(steps):
         return 0
-    first = steps[0].argval if steps[0].opname == "LOAD_CONST" else None
-    start = first.start if isinstance(first, slice) else first
-    return -start if isinstance(start, int) and start < 0 else math.inf
+    if steps[0].opname == "LOAD_CONST":
+        start = steps[0].argval.start if isinstance(steps[0].argval, slice) else steps[0].argval
+        return max(-start, 0) if isinstance(start, int) else 0
+    names = [steps[0], *takewhile(lambda step: step.opname == "LOAD_ATTR", steps[1:-1])]
+    if steps[len(names)].opname != "UNARY_NEGATIVE":
+        return 0
+    return number_named([step.argval for step in names], owner, method) or _UNKNOWN_WINDOW
 
 
 def _has_slice(steps: list[dis.Instruction]) -> bool:

@@ -122,12 +122,12 @@ def test_a_list_that_the_epochs_end_will_empty_may_fill_if_it_fits(end_epoch, st
 
 class Ring:
     def __init__(self):
-        self.slots, self.pushed = [], 0
+        self.slots, self.pushed, self.capacity = [], 0, 120
 
     def push(self, item):
-        if len(self.slots) < 120:
+        if len(self.slots) < self.capacity:
             self.slots.append(None)
-        self.slots[self.pushed % 120] = item
+        self.slots[self.pushed % self.capacity] = item
         self.pushed += 1
 
 
@@ -141,6 +141,16 @@ class Queue:
             self.items.pop(0)
 
 
+class Overflowing:
+    def __init__(self):
+        self.items = []
+
+    def push(self, item):
+        self.items.extend([item, item.clone()])
+        if len(self.items) > 12:
+            self.items.pop(0)
+
+
 class Endless:
     def __init__(self):
         self.items, self.flags = [], {}
@@ -151,7 +161,8 @@ class Endless:
 
 
 @pytest.mark.parametrize(
-    ("buffer", "severity"), [(Ring, "hint"), (Queue, "hint"), (Endless, "warning")]
+    ("buffer", "severity"),
+    [(Ring, "hint"), (Queue, "hint"), (Overflowing, "warning"), (Endless, "warning")],
 )
 def test_a_replay_buffer_that_is_still_filling_is_a_hint_if_it_has_a_capacity(buffer, severity):
     def build():

@@ -353,6 +353,26 @@ def test_a_mean_of_the_whole_list_is_named_once_it_outgrows_the_window():
     assert assert_named(RULE, AlsoWhole, where="losses").step == 24
 
 
+class SlicesNearby(Job):
+    def __init__(self):
+        super().__init__()
+        self.losses, self.shown = [], 5
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        each = loss.detach().expand(3)
+        self.losses.append(each[-1:].item())
+        self.log("recent", sum(self.losses[-self.shown :]) + sum(self.losses[:3]))
+        return loss
+
+    def on_train_epoch_end(self):
+        self.log("train_loss", torch.tensor(self.losses).mean())
+
+
+def test_other_slices_do_not_hide_a_mean_of_the_whole_list():
+    assert assert_named(RULE, SlicesNearby, where="losses").step == 16
+
+
 def twice(build):
     """The job, fitted and validated once more by another Trainer."""
 
