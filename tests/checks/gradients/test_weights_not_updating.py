@@ -91,6 +91,29 @@ def test_a_schedule_that_ends_at_zero_is_not_blamed_for_a_bias_before_a_norm(fac
     assert_sound(build)
 
 
+def test_a_network_that_is_toggled_off_keeps_the_rates_that_it_had():
+    class Toggles(Manual):
+        def __init__(self):
+            super().__init__()
+            self.net.insert(0, nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+            nn.init.ones_(self.net[0][0].bias)
+
+        def training_step(self, batch, batch_idx):
+            for optimizer, scheduler in zip(self.optimizers(), self.lr_schedulers(), strict=True):
+                with self.toggled_optimizer(optimizer):
+                    optimizer.zero_grad()
+                    self.manual_backward(self.loss(batch))
+                    optimizer.step()
+                scheduler.step()
+
+        def configure_optimizers(self):
+            parts = (self.net[0], self.net[1:])
+            optimizers = [torch.optim.SGD(part.parameters(), lr=0.05) for part in parts]
+            return optimizers, [LambdaLR(each, lambda step: 1 - step / 24) for each in optimizers]
+
+    assert_sound(Toggles)
+
+
 def test_a_rate_that_was_too_small_all_along_is_named_as_such():
     (found,) = findings_of(scheduled(lambda epoch: 1e-12 * (epoch < 3)))
     assert "at most 5e-14 are rounded away" in found.message
