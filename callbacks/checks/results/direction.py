@@ -33,10 +33,12 @@ def direction_in_name(monitor: str) -> str | None:
     ]
     if not _UNCLEAR.isdisjoint(words):
         return None
+    # What follows an "at" is the condition, as in the accuracy at the best loss.
+    words = words[: words.index("at")] if "at" in words[1:] else words
     telling = [word for word in words if word in _LOWER or word in _HIGHER]
-    if not telling or ("at" in words and len(telling) > 1):
+    if not telling:
         return None
-    # A dice loss is a loss, while the accuracy at the best loss is anyone's guess.
+    # A dice loss is a loss, while an error's recall is anyone's guess.
     if telling[-1] in _LOWER or words[0] == "loss":
         return "min"
     return "max" if _LOWER.isdisjoint(telling) else None

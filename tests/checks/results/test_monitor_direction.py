@@ -75,7 +75,9 @@ def test_keeping_the_worst_beside_the_best_is_sound():
         ("max", "val_acc1 valAccuracy val/mIoU val_mAP_50 MulticlassF1Score R2Score top5_acc"),
         ("min", "dice_loss loss/dice val_RMSE MeanSquaredError val_ppl"),
         (None, "score val_neg_mse acc_gap loss_scale disc_acc one_minus_dice accumulated"),
-        (None, "val_acc_at_min_loss loss_at_best_f1"),
+        ("max", "val_acc_at_min_loss recall_at_precision_90 map_at_iou50"),
+        ("min", "loss_at_best_f1"),
+        (None, "fpr_at_95_recall"),
     ],
 )
 def test_what_names_say(direction, names):
