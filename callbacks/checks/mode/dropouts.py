@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -112,9 +113,9 @@ class DropoutFinder:
             if running or masking.factors or self._has_met_weights:
                 self._add(running, "A random mask", fix, data, masking)
 
-    def _is_in_batch(self, data: Any) -> bool:
-        address = storage_of(data) if isinstance(data, Tensor) else 0
-        return bool(address) and address in map(storage_of, named_tensors(self.batch).values())
+    @cached_property
+    def _batch_storages(self) -> set[int]:
+        return set(map(storage_of, named_tensors(self.batch).values())) - {0}
 
     def _add(
         self,
@@ -130,7 +131,8 @@ class DropoutFinder:
         # In train mode dropout is expected, and the mode is another rule's concern.
         if owner.training or len(self._found) >= _MOST_DROPOUTS:
             return
-        on_inputs = not self._has_met_weights or self._is_in_batch(data)
+        is_batch_masked = masking is not None and storage_of(data) in self._batch_storages
+        on_inputs = not self._has_met_weights or is_batch_masked
         found = Dropout(owner, form, fix, calling_line(), on_inputs, masking)
         if running and not any(map(self.run.path, running)):
             found.outsider = running[-1]

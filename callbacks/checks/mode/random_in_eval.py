@@ -60,7 +60,7 @@ class RandomInEval(EvaluationCheck):
 
     Known false alarms and misses:
         It warns of dropout that is a generator's source of noise. It misses masks drawn by
-        `random` or a NumPy `Generator`, layers that their parent skips at random, masks of whole
+        `random` or a NumPy `Generator`, layers that their parent skips at random, masks of inputs,
         channels or samples that aren't rescaled, and compiled code outside the sanity check.
     """
 

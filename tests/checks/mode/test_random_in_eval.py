@@ -226,3 +226,12 @@ def test_masking_the_batch_after_a_first_pass_stays_quiet():
             self.log("val_loss", (self(hints) - whole).square().mean())
 
     assert_sound(Imputes)
+
+
+def test_dropout_on_the_batch_for_a_second_branch_is_named():
+    class Decomposes(Job):
+        def forward(self, inputs):
+            first = self.net(inputs)
+            return first + self.net(F.dropout(inputs)) + self.net(inputs - first[:, :1])
+
+    assert_named(RULE, Decomposes)
