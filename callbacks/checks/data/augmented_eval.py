@@ -1,6 +1,5 @@
 """The rule augmented-eval."""
 
-import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -47,7 +46,7 @@ class AugmentedEval(Check):
     Stays quiet on:
         Shuffled loaders, streams of new samples, and data that is replaced, resized or rescaled
         on a schedule. Masking or noise that is the task gets a hint: the target changes too, or
-        is the clean input. So do few-shot episodes.
+        is the clean input. So do few-shot episodes of three or more classes.
 
     Known false alarms and misses:
         It warns of random test-time augmentation in the dataset. It misses augmentation inside
@@ -148,7 +147,8 @@ class AugmentedEval(Check):
 def _are_episodes(reading: Pass, unchanged: set[str]) -> bool:
     """Few-shot episodes all number their classes alike, so equal labels prove no equal sample."""
     return bool(unchanged) and all(
-        all(kind == "i" and math.prod(shape) > 2 for shape, kind in reading.forms[path])
+        (labels := reading.first_rows[path]).dtype.kind == "i"
+        and len(np.unique(labels)) > 2
         and len(prints := reading.sequence(path)) > 1
         and (prints == prints[0]).all()
         for path in unchanged

@@ -34,6 +34,7 @@ class Pass:
         sizes: Each batch's number of samples, or 0 where its tensors disagree.
         ordered: The first batches' fingerprints, by the tensor's path in the batch.
         forms: The sample shapes and types that occurred at each path.
+        first_rows: The first sample's values at each path.
         input: The path of the tensor that is taken for the input.
         tally: Counts of the inputs.
         labels: The first samples' labels.
@@ -46,6 +47,7 @@ class Pass:
         self.sizes: list[int] = []
         self.ordered: list[dict[str, np.ndarray]] = []
         self.forms: dict[str, set[tuple[tuple[int, ...], str]]] = {}
+        self.first_rows: dict[str, np.ndarray] = {}
         self.input = ""
         self.tally = Tally()
         self.labels: list[float] = []
@@ -94,6 +96,8 @@ class Pass:
         kept = slice(_MOST_ORDERED_SAMPLES)
         self.ordered.append({path: leaf.prints[kept] for path, leaf in leaves.items()})
         for path, leaf in leaves.items():
+            if path not in self.first_rows:
+                self.first_rows[path] = leaf.values[0].copy()
             self.forms.setdefault(path, set()).add((leaf.shape, leaf.values.dtype.kind))
         if self.number == 0:
             named = (leaf for path, leaf in leaves.items() if _LABEL.search(path))

@@ -167,13 +167,13 @@ class MutableDefault(Check):
                 # The last instance may happen to have put the first value back.
                 is_shared = sum("hparams" not in path for path in paths) > 1
                 if is_shared and held.default.is_set_by_each_instance():
-                    self._report_change(held)
+                    self._report_change(held, "each instance overwrites it")
 
-    def _report_change(self, held: _Held) -> None:
+    def _report_change(self, held: _Held, change: str = "has been changed") -> None:
         if held.paths:
             self.report(
                 held.paths[0],
-                f"{_subject(held)}, and has been changed, as seen at step {self.run.step}.\n"
+                f"{_subject(held)}, and {change}, as seen at step {self.run.step}.\n"
                 "Every instance that is built without this argument shares the change.",
                 _FIX,
                 cause=f"{held.default.function.__qualname__}.{held.default.name}",

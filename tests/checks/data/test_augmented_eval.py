@@ -96,3 +96,16 @@ def test_few_shot_episodes_that_are_drawn_anew_are_a_hint():
 
     build = job(val=lambda: loader(Episodes(seed=1)), base=FewShot)
     assert RULE in rules_of(assert_sound(build))
+
+
+@pytest.mark.parametrize("constant", [[1, 1, 1], [1, 0, 0]], ids=["mask", "one-hot label"])
+def test_noise_beside_a_constant_vector_is_no_episode(constant):
+    class Beside(Noisy):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[0], torch.tensor(constant)
+
+    class Unlabelled(Job):
+        def validation_step(self, batch, batch_idx):
+            self(batch[0])
+
+    assert_named(RULE, job(val=lambda: loader(Beside(seed=1)), base=Unlabelled))
