@@ -12,7 +12,8 @@ def name_of_self(method: Any) -> str:
 def number_named(names: Sequence[str], owner: Any, method: Any) -> float | None:
     """The value of a global, or of a chain such as `self.hparams.capacity`, if it is a number."""
     is_own = names[0] == name_of_self(method)
-    value = owner if is_own else getattr(inspect.unwrap(method), "__globals__", {}).get(names[0])
+    namespace = getattr(inspect.unwrap(method), "__globals__", {})
+    value: Any = owner if is_own else namespace.get(names[0])
     for name in names[1:]:
         if issubclass(type(value), dict):
             value = dict.get(value, name)
