@@ -13,6 +13,7 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 from typing_extensions import override
 
 from lit_guide._command import messages
+from lit_guide._command.exiting import spare_gloo_at_exit
 from lit_guide._command.parser import GuideParser
 from lit_guide._command.predictions import PredictionFile
 from lit_guide._command.record import RunRecord
@@ -47,6 +48,7 @@ class GuideCLI(LightningCLI):
             "save_config_callback": None,
         }
         self._ckpt_path: str | None = None
+        spare_gloo_at_exit()
         with messages.calm_output(), messages.short_errors():
             super().__init__(*args, **{**defaults, **kwargs})
 
