@@ -3,7 +3,6 @@
 import ast
 import dis
 import inspect
-import textwrap
 from collections import deque
 from dataclasses import dataclass, is_dataclass
 from enum import Enum
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from lit_guide.callbacks._guard.methods import definition_of
 from lit_guide.callbacks._support.searching import fields_of, is_library
 
 CONTAINERS = (list, dict, set, deque, bytearray, nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -32,7 +32,7 @@ class Default:
 
     def differs_from_source(self) -> bool:
         """Most changes come before the run, when only the source still has the first value."""
-        definition = self._definition()
+        definition = definition_of(self.function)
         if definition is None:
             return self._is_filled_by_constructor()
         arguments = definition.args
@@ -45,7 +45,7 @@ class Default:
 
     def is_set_by_each_instance(self) -> bool:
         """Whether the constructor always stores one of its other arguments in it."""
-        definition = self._definition()
+        definition = definition_of(self.function)
         code = self.function.__code__
         others = set(code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]) - {self.name}
         for statement in definition.body if definition else ():
@@ -55,14 +55,6 @@ class Default:
                     if ast.unparse(target).rpartition(".")[2] == self.name and read & others:
                         return True
         return False
-
-    def _definition(self) -> ast.FunctionDef | None:
-        try:
-            tree = ast.parse(textwrap.dedent(inspect.getsource(self.function)))
-        except (OSError, SyntaxError):
-            return None
-        definition = tree.body[0] if tree.body else None
-        return definition if isinstance(definition, ast.FunctionDef) else None
 
     def _is_filled_by_constructor(self) -> bool:
         """Whether it has items, and the constructor adds to something of its name."""

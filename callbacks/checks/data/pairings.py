@@ -38,7 +38,10 @@ def pairings_of(reading: Pass, part: str) -> Pairings | None:
     columns = _columns(reading)
     if (prints := columns.get(part)) is None or not len(prints):
         return None
-    kinds = _variety(prints)
+    kinds = len(np.unique(prints))
+    # In most sets the inputs hardly recur, so no companion can add enough variety.
+    if len(prints) < _FEWEST_COMPANIONS * kinds:
+        return None
     companions = {
         path: other
         for path, other in columns.items()

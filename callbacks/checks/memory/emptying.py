@@ -4,16 +4,20 @@ import ast
 import dis
 import inspect
 import re
-import textwrap
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
-from lit_guide.callbacks._guard.attributes import helpers_of, own_classes
+from lit_guide.callbacks._guard.attributes import helpers_of
+from lit_guide.callbacks._guard.methods import (
+    definition_of,
+    name_of_self,
+    number_named,
+    own_methods,
+)
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._guard.settings import name_of_self, number_named
 from lit_guide.callbacks.checks.results.score_keepers import kept_values
 
 _HOOKS = ("on_train_epoch_start", "on_train_epoch_end", "on_validation_epoch_end")
@@ -37,23 +41,20 @@ def is_below_its_capacity(run: Run, path: str) -> bool:
     name = path.rpartition(".")[2].partition("[")[0]
     for owner in (run.module, *(one for _, one in (*helpers_of(run.trainer), *kept_values(run)))):
         held = inspect.getattr_static(owner, name, None)
-        if type(held) in (list, dict, deque, OrderedDict):
-            members = (member for kind in own_classes([owner]) for member in vars(kind).values())
-            methods = filter(inspect.isfunction, members)
-            if any(len(held) <= _capacity(owner, method, name) for method in methods):
-                return True
+        if type(held) in (list, dict, deque, OrderedDict) and any(
+            len(held) <= _capacity(owner, method, name) for method in own_methods(owner)
+        ):
+            return True
     return False
 
 
 def _capacity(owner: Any, method: FunctionType, name: str) -> float:
     """What the method compares the length with, if it also drops or overwrites entries."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(method)))
-    except (OSError, SyntaxError, TypeError):
+    if (definition := definition_of(method)) is None:
         return -1
     bounds: list[float] = [-1]
     makes_room, container = False, f"{name_of_self(method)}.{name}"
-    for node in ast.walk(tree):
+    for node in ast.walk(definition):
         match node:
             case ast.Compare(left=left, comparators=[right]):
                 for length, bound in ((left, right), (right, left)):

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lit_guide.callbacks._guard.attributes import own_classes
+from lit_guide.callbacks._guard.methods import number_named, own_methods
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._guard.settings import number_named
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.results.monitors import as_number
 from lit_guide.callbacks.checks.results.score_keepers import is_meant_to_last, kept_values, owners
@@ -152,8 +151,7 @@ class RunningTotals:
         helper = dict(kept_values(self._run)).get(helper_path)
         windows: list[float] = [0]
         for owner, attribute in (self._holder(path), (helper, name.partition("[")[0])):
-            members = (member for kind in own_classes([owner]) for member in vars(kind).values())
-            for method in filter(inspect.isfunction, members):
+            for method in own_methods(owner):
                 steps = list(_instructions(type(owner), method, depth=0))
                 places = (index for index, step in enumerate(steps) if step.argval == attribute)
                 windows += [_window_in(steps[i + 1 : i + 8], owner, method) for i in places]

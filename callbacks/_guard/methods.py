@@ -1,8 +1,28 @@
-"""Looks up a number that a method refers to by name, without running the user's code."""
+"""Reads the user's methods without running them."""
 
+import ast
 import inspect
+import textwrap
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
+
+from lit_guide.callbacks._guard.attributes import own_bases
+
+
+def own_methods(owner: Any) -> list[FunctionType]:
+    members = (member for kind in own_bases(type(owner)) for member in vars(kind).values())
+    return [member for member in members if inspect.isfunction(member)]
+
+
+def definition_of(method: FunctionType) -> ast.FunctionDef | None:
+    """None without the source, as in a shell."""
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(method)))
+    except (OSError, SyntaxError, TypeError):
+        return None
+    definition = tree.body[0] if tree.body else None
+    return definition if isinstance(definition, ast.FunctionDef) else None
 
 
 def name_of_self(method: Any) -> str:
