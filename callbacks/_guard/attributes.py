@@ -37,7 +37,7 @@ def named_parts(root: nn.Module) -> list[tuple[str, nn.Module]]:
 def attributes_of(owners: Iterable[tuple[str, Any]]) -> Iterator[Attribute]:
     """What named objects keep, apart from registered layers, parameters and buffers."""
     for path, owner in owners:
-        fields = vars(owner)
+        fields = vars(owner).copy()
         for name in filterfalse(TORCHS_OWN.__contains__, fields):
             if type(value := fields[name]) not in _PLAIN and _may_hold_something(value):
                 yield Attribute(owner, path, name, value)
@@ -70,13 +70,13 @@ class SharedNames:
     def __init__(self, objects: Iterable[Any]) -> None:
         self._classes = own_classes(objects)
         near = _namespaces(value for kind in self._classes for value in vars(kind).values())
-        imported = _namespaces(value for names in near.values() for value in names.values())
+        imported = _namespaces(value for names in near.values() for value in [*names.values()])
         self._namespaces = list({**near, **imported}.values())
 
     def __iter__(self) -> Iterator[Attribute]:
         owners = [(kind, kind.__name__, vars(kind)) for kind in self._classes]
         for owner, path, names in (*owners, *((None, "", names) for names in self._namespaces)):
-            for name, value in list(names.items()):
+            for name, value in dict(names).items():
                 is_code = type(value) is FunctionType and not value.__closure__
                 if not is_code and _may_hold_something(value) and not name.startswith("__"):
                     yield Attribute(owner, path, name, value)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lit_guide.callbacks._support.compiled_names import uncompiled
+from lit_guide.callbacks._support.searching import glance
 
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 _LIBRARIES = ("torch.", "lightning.", "pytorch_lightning.", "torchmetrics.", "lit_guide.")
@@ -56,7 +57,7 @@ def _within(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
         items = ((f"{path}.{key}", item) for key, item in getattr(value, "__dict__", {}).items())
     else:
         return
-    for place, item in islice(items, _MOST_ITEMS):
+    for place, item in glance(items, _MOST_ITEMS):
         yield from _within(place, item, depth + 1)
 
 

@@ -24,7 +24,14 @@ from torch.utils.data import DataLoader
 from lit_guide.callbacks._guard.attributes import is_users_namespace, own_bases
 from lit_guide.callbacks._guard.code_names import imported_modules, names_in
 from lit_guide.callbacks._support import internals
-from lit_guide.callbacks._support.searching import SCALARS, fields_of, has_fields, is_library
+from lit_guide.callbacks._support.searching import (
+    SCALARS,
+    fields_of,
+    glance,
+    has_fields,
+    is_library,
+    per_class,
+)
 
 CONTAINERS = (dict, list, set, deque, tuple)
 # Longer containers are data, such as a vocabulary, and going through them would cost too much.
@@ -160,7 +167,7 @@ def _items(value: Any) -> list[Any]:
     base: Any = next((base for base in CONTAINERS if issubclass(type(value), base)), None)
     if base is None or base.__len__(value) > LONGEST_CONTAINER:
         return []
-    return list(dict.values(value) if base is dict else base.__iter__(value))
+    return glance(dict.values(value) if base is dict else base.__iter__(value))
 
 
 def _has_no_effect(value: Any) -> bool:
@@ -176,11 +183,17 @@ def _has_no_effect(value: Any) -> bool:
     return str(origin.__module__).partition(".")[0] == "tqdm"
 
 
+@per_class
+def is_concurrent(kind: type) -> bool:
+    """Whether it is a thread, or something that threads share, such as a queue or an event."""
+    return any(str(base.__module__).partition(".")[0] in _CONCURRENT for base in kind.__mro__)
+
+
 @lru_cache(maxsize=1024)
 def _obstacle(kind: type) -> str:
     if issubclass(kind, ScriptModule):
         return "a scripted module"
-    if any(str(base.__module__).partition(".")[0] in _CONCURRENT for base in kind.__mro__):
+    if is_concurrent(kind):
         return "a queue or a thread"
     advance = next((vars(b)["__next__"] for b in kind.__mro__ if "__next__" in vars(b)), None)
     # One that the user wrote keeps its place in attributes, like any other object.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_guide.callbacks._guard.nests import storage_of
-from lit_guide.callbacks._guard.reach import CONTAINERS, LONGEST_CONTAINER, Reach
+from lit_guide.callbacks._guard.reach import CONTAINERS, LONGEST_CONTAINER, Reach, is_concurrent
 from lit_guide.callbacks._support.searching import SCALARS, has_fields, slots_of
 
 _MODULE_FIELDS = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
@@ -80,8 +80,15 @@ def _keep(undo: ExitStack, value: Any, depth: int) -> None:
                 undo.callback(_refill, value, dict(value) if isinstance(value, dict) else [*value])
             for item in value.values() if isinstance(value, dict) else value:
                 _keep(undo, item, depth - 1)
-    elif depth > 1 and not callable(value) and isinstance(getattr(value, "__dict__", None), dict):
+    elif depth > 1 and _is_passive_helper(value):
         _keep(undo, vars(value), depth - 1)
+
+
+def _is_passive_helper(value: Any) -> bool:
+    """What changes in a background writer or a prefetcher is its thread's work, and must stand."""
+    if callable(value) or not isinstance(getattr(value, "__dict__", None), dict):
+        return False
+    return not any(is_concurrent(type(part)) for part in (value, *vars(value).values()))
 
 
 def _keep_fields(undo: ExitStack, value: Any) -> None:

@@ -92,6 +92,14 @@ def entries_of(value: Any, most: int) -> list[tuple[str, Any]]:
     return [(label.format(key if type(key) in SCALARS else ...), item) for key, item in entries]
 
 
+def glance(items: Iterable[Any], most: int | None = None) -> list[Any]:
+    """A container's first items, or none if another thread changes it meanwhile."""
+    try:
+        return list(islice(items, most))
+    except (RuntimeError, IndexError):
+        return []
+
+
 def can_be_opened(kind: type) -> bool:
     return _opener(kind) is not None
 
@@ -150,7 +158,7 @@ def _opener(kind: type) -> Callable[[Any], tuple[str, list[Any]]] | None:
 
 def _items(value: dict[Any, Any]) -> tuple[str, list[Any]]:
     stride = min(dict.__len__(value), _LONGEST_DICT) // _SAMPLE + 1
-    return "[{!r}]", list(islice(dict.items(value), 0, _LONGEST_DICT, stride))
+    return "[{!r}]", glance(islice(dict.items(value), 0, _LONGEST_DICT, stride))
 
 
 def _elements(value: Any) -> tuple[str, list[Any]]:
@@ -158,8 +166,8 @@ def _elements(value: Any) -> tuple[str, list[Any]]:
     size = base.__len__(value)
     if size > _SAMPLE and base in (list, tuple):
         indices = (*range(0, size - 1, size // _SAMPLE + 1), size - 1)
-        return "[{}]", [(index, base.__getitem__(value, index)) for index in indices]
-    return "[{}]", list(islice(enumerate(base.__iter__(value)), _SAMPLE))
+        return "[{}]", glance((index, base.__getitem__(value, index)) for index in indices)
+    return "[{}]", glance(enumerate(base.__iter__(value)), _SAMPLE)
 
 
 def _fields(value: Any) -> tuple[str, list[Any]]:
