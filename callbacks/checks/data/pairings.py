@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from lit_guide.callbacks.checks.data.batches import Pass
+from lit_guide.callbacks.checks.data.fingerprints import Tally
 
-# A few copies with conflicting labels don't make a set one of pairs.
-_FEWEST_COMPANIONS = 1.25
+# After a random split of pairs, a part recurs as often within training as across the split.
+_RARER_WITHIN = 16
 
 
 @dataclass(frozen=True)
@@ -16,41 +17,64 @@ class Pairings:
     """The first samples of a training pass.
 
     Attributes:
-        columns: The fingerprints of a recurring part and of its companions, by path in the batch.
-        coverage: Their share of the samples that the pass looked at.
+        part: The path in the batch of the tensor that is compared with an evaluation's inputs.
+        columns: The fingerprints of that tensor and of the others, by path.
+        integers: The paths that hold one integer for each sample.
+        coverage: These samples' share of those that the pass looked at.
     """
 
+    part: str
     columns: dict[str, np.ndarray]
+    integers: frozenset[str]
     coverage: float
 
-    def share_of(self, reading: Pass) -> float:
-        """Estimates the share of an evaluation's samples that training has with all their parts."""
+    def whole_share(self, reading: Pass, share: float, parts: Tally) -> float:
+        """Estimates the share of an evaluation's samples that training has with all their parts.
+
+        Args:
+            reading: The evaluation.
+            share: The share of its samples whose part is among `parts`.
+            parts: Training's parts, from more samples than `columns` holds.
+        """
+        counts = parts.counts()
+        recurring = sum(count for count in counts.values() if count > 1)
+        if _RARER_WITHIN * (recurring + 1) <= share * counts.total():
+            return share
         columns = _columns(reading)
-        paths = [path for path in self.columns if path in columns]
-        seen = set(_rows([self.columns[path] for path in paths]))
-        scored = _rows([columns[path] for path in paths])
-        equal = sum(sample in seen for sample in scored)
-        return equal / len(scored) / self.coverage if equal > 1 else 0.0
+        others = [p for p in self.columns if p != self.part and not self._is_index(p, columns)]
+        if not others:
+            return share
+        prints = set(self.columns[self.part].tolist())
+        scored = columns[self.part].tolist() if self.part in columns else []
+        if (known := sum(part in prints for part in scored)) > 1:
+            paths = [self.part, *(path for path in others if path in columns)]
+            seen = set(_rows(self.columns, paths))
+            equal = sum(sample in seen for sample in _rows(columns, paths))
+            # Both fall short: one where parts recur often, the other where the pass saw only some.
+            estimate = max(share * equal / known, equal / len(scored) / self.coverage)
+            return min(share, estimate) if equal > 1 else 0.0
+        # Too few samples met across the split, so the repeats within training must tell.
+        repeats = len(self.columns[self.part]) - len(prints)
+        are_copies = _variety(self.columns, [self.part, *others]) == len(prints)
+        is_augmented = prints.isdisjoint(counts)
+        return share if are_copies and (repeats > 1 or is_augmented) else 0.0
+
+    def _is_index(self, path: str, evaluation: dict[str, np.ndarray]) -> bool:
+        """An index tells copies apart, but never goes with two different parts."""
+        return path in self.integers and all(
+            _variety(columns, [path]) == _variety(columns, [path, self.part])
+            for columns in (self.columns, evaluation)
+            if path in columns and self.part in columns
+        )
 
 
 def pairings_of(reading: Pass, part: str) -> Pairings | None:
-    """None unless the tensor at the path `part` recurs beside different companions."""
+    """None unless the tensor at the path `part` has a row for each sample."""
     columns = _columns(reading)
-    if (prints := columns.get(part)) is None or not len(prints):
+    if not (size := len(columns.get(part, ()))):
         return None
-    kinds = len(np.unique(prints))
-    # In most sets the inputs hardly recur, so no companion can add enough variety.
-    if len(prints) < _FEWEST_COMPANIONS * kinds:
-        return None
-    companions = {
-        path: other
-        for path, other in columns.items()
-        if (pairs := _variety(prints, other)) >= _FEWEST_COMPANIONS * kinds
-        # An index tells copies apart, but never goes with two different parts.
-        and not (_is_one_integer(reading, path) and pairs == _variety(other))
-    }
-    coverage = len(prints) / max(len(prints), sum(reading.sizes))
-    return Pairings({part: prints, **companions}, coverage) if companions else None
+    integers = frozenset(path for path in columns if _is_one_integer(reading, path))
+    return Pairings(part, columns, integers, size / max(size, sum(reading.sizes)))
 
 
 def first_table(reading: Pass) -> str:
@@ -65,12 +89,12 @@ def _columns(reading: Pass) -> dict[str, np.ndarray]:
     return {path: prints for path, prints in columns.items() if len(prints) == size}
 
 
-def _rows(columns: list[np.ndarray]) -> list[tuple[int, ...]]:
-    return list(zip(*(column.tolist() for column in columns), strict=True))
+def _rows(columns: dict[str, np.ndarray], paths: list[str]) -> list[tuple[int, ...]]:
+    return list(zip(*(columns[path].tolist() for path in paths), strict=True))
 
 
-def _variety(*columns: np.ndarray) -> int:
-    return len(set(_rows(list(columns))))
+def _variety(columns: dict[str, np.ndarray], paths: list[str]) -> int:
+    return len(set(_rows(columns, paths)))
 
 
 def _is_one_integer(reading: Pass, path: str) -> bool:

@@ -29,7 +29,7 @@ _SMALLEST_SHARE = 0.01
 
 @dataclass(frozen=True)
 class _Rows:
-    """Inputs that would not be equal by chance. With `pairings`, they are parts of samples."""
+    """Inputs that would not be equal by chance. With `pairings`, they may be parts of samples."""
 
     tally: Tally
     specimen: np.ndarray
@@ -61,16 +61,19 @@ class SplitLeak(Check):
         Inputs with few possible values, `overfit_batches`, fewer than 1% of equal rows, one graph
         that masks split, and neuralforecast, whose models cut the split from whole series. A
         loader of training samples beside a clean one gets a hint, as does Lightning's demo data. So
-        do new pairs of known parts, such as users and items, and oversampled copies whose other
-        tensors are drawn anew.
+        do new pairs of known parts, such as users and items, oversampled copies whose other tensors
+        are drawn anew, and inputs that recur in training if the first 8,192 samples of each side
+        don't show whether the rest recurs with them.
 
     Known false alarms and misses:
         It warns when a model splits its batches by itself, when `validate` or `test` is given
         only the training set to score, and when training inputs are scored on held-out targets. A
-        table of 32 or more prototypes counts as copies. It misses near copies, such as overlapping
-        windows, and a model that isn't reset between folds. Unless both sides index the same
-        dataset or list of files, it misses copies that are read from disk and then augmented, and
-        may miss text that is padded by batch with an id other than 0, or to over 1,024 tokens.
+        table of 32 or more prototypes counts as copies, and so does a stored part of a pair that
+        training augments. It misses near copies, such as overlapping windows, and a model that
+        isn't reset between folds. Unless both sides index the same dataset or list of files, it
+        misses copies that are read from disk and then augmented, and may miss text that is padded
+        by batch with an id other than 0, or to over 1,024 tokens. Known pairs get only the hint if
+        unshuffled training has them after its first 8,192 samples.
     """
 
     rule = "split-leak"
@@ -130,7 +133,8 @@ class SplitLeak(Check):
         for rows, seen in product(_rows_of(reading), _TRAINED_ON.get(self.run.module, [])):
             if share := _equal_share(seen, rows):
                 has_known_parts = True
-                share = min(share, seen.pairings.share_of(reading)) if seen.pairings else share
+                if seen.pairings:
+                    share = seen.pairings.whole_share(reading, share, seen.tally)
                 shares.append(share if share >= _SMALLEST_SHARE else 0.0)
         return max(shares, default=0.0), has_known_parts
 
@@ -139,7 +143,7 @@ class SplitLeak(Check):
         self.report(
             name,
             f"Samples of {name} share one of their inputs with training samples, though the rest "
-            "differs.\nThe scores say little about inputs that are new.",
+            "wasn't seen to match.\nThe scores say little about inputs that are new.",
             "nothing if new combinations are the task; otherwise split by that input.",
             cause="parts",
             severity="hint",

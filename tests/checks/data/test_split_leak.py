@@ -21,6 +21,7 @@ from tests.checks.data.loading import (
     job,
     loader,
     nested,
+    rules_of,
     shuffled,
 )
 from tests.checks.jobs import Job, assert_named, assert_sound
@@ -208,3 +209,59 @@ def test_a_leak_in_a_large_table_is_named_beside_categories_that_recur():
     )
     message = assert_named(RULE, build, max_epochs=1).message
     assert 45 <= int(message.removeprefix("About ").partition("%")[0]) <= 55
+
+
+def interactions(users, size, store, known=0):
+    """Of random users with 2,000 items. The last 2,000 are scored, with `known` from training."""
+    generator = torch.Generator().manual_seed(0)
+    numbers = torch.tensor(np.random.default_rng(0).choice(users * 2000, size, replace=False))
+    present, user = (numbers // 2000).unique(return_inverse=True)
+    features = torch.randn(len(present), 9, generator=generator)[user]
+    items = torch.randn(2000, 4, generator=generator)[numbers % 2000]
+    data = TensorDataset(features, items, numbers % 3)
+    train = data[torch.randperm(size - 2000, generator=generator)]
+    val = data[size - 2000 - known : size - known]
+    return job(lambda: store(train), lambda: store(val), Paired, max_epochs=1)
+
+
+def stored(tensors):
+    return loader(TensorDataset(*tensors), batch_size=500)
+
+
+def in_batches(tensors):
+    return loader(list(zip(*(t.split(500) for t in tensors), strict=True)), batch_size=None)
+
+
+@pytest.mark.parametrize(
+    ("users", "size", "store", "batches"),
+    [
+        (6000, 4000, stored, 1.0),
+        (20_000, 30_000, stored, 1.0),
+        (1_000_000, 100_000, in_batches, 1.0),
+        (1_000_000, 60_000, stored, 1),
+    ],
+)
+def test_new_pairs_are_a_hint_however_rarely_a_part_recurs(users, size, store, batches):
+    hints = assert_sound(interactions(users, size, store), limit_train_batches=batches)
+    assert RULE in rules_of(hints)
+
+
+@pytest.mark.parametrize("users", [20_000, 1_000_000])
+def test_known_pairs_of_many_users_are_counted_without_the_new_ones(users):
+    message = assert_named(RULE, interactions(users, 30_000, in_batches, known=400)).message
+    assert 16 <= int(message.removeprefix("About ").partition("%")[0]) <= 24
+
+
+def test_a_leak_of_unique_inputs_is_named_though_the_rest_is_drawn_anew():
+    def with_noise(rows):
+        return TensorDataset(*DATA[rows], torch.randn(96, 2)[rows])
+
+    assert_named(RULE, split(with_noise(slice(64)), with_noise(slice(48, 96))))
+
+
+def test_oversampling_before_the_split_is_named_behind_augmentation():
+    rows = torch.cat([torch.arange(48), torch.arange(12).repeat(4)])
+    rows = rows[torch.randperm(96, generator=torch.Generator().manual_seed(0))]
+    train = Noisy()
+    train.inputs, train.labels = DATA[rows[:64]]
+    assert_named(RULE, split(train, TensorDataset(*DATA[rows[64:]])))
