@@ -65,7 +65,8 @@ class MemoryGrowth(Check):
         and lists and metrics that have been seen to be emptied. It takes 84 steps of steady growth
         and 32 MiB in all to draw a warning, at 0.5 MiB a step, or at 4 KiB a step if that goes on
         from epoch to epoch. When the run ends, 40 steps are enough, and 12 draw a hint. So does a
-        ring buffer or a queue that is still shorter than the length at which it makes room.
+        ring buffer or a queue that is still shorter than the length at which it makes room, or
+        that makes room at a length that can't be read from the code.
 
     Known false alarms and misses:
         It warns of a cache outside a dataset that gains 0.5 MiB a step and isn't full by step 96,

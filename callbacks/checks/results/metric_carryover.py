@@ -59,14 +59,16 @@ class MetricCarryover(Check):
         It warns of an average over the whole run, unless its name says so with "lifetime",
         "cumulative" or "history". A hand-written total is found only when a logged score is its
         quotient, and a list when a score is its mean or the epoch's closing hook reads all of it;
-        neither is followed from one loader to the next. It misses metrics in global variables,
-        and those that are updated in compiled code. A MeanMetric or a Metric of your own that gets
-        one value an epoch passes for a record of the epochs, except a MeanMetric that the step of a
-        one-batch evaluation feeds. A training metric that is reset inside a batch passes for a
-        window, which may begin with an earlier Trainer call's batches. What a GuideModule restores
-        is taken on trust, so a metric that is never reset shows only in the second epoch after a
-        resume. When the same object of another class resumes in mid-epoch, it warns unless each
-        batch so far made one update.
+        neither is followed from one loader to the next. A list that your code slices or trims
+        passes for a window until it outgrows that size, or for good if the size can't be read. It
+        warns of a window that a library takes, such as pandas' `rolling`, while it fills. It misses
+        metrics in global variables, and those that are updated in compiled code. A MeanMetric or a
+        Metric of your own that gets one value an epoch passes for a record of the epochs, except a
+        MeanMetric that the step of a one-batch evaluation feeds. A training metric that is reset
+        inside a batch passes for a window, which may begin with an earlier Trainer call's batches.
+        What a GuideModule restores is taken on trust, so a metric that is never reset shows only in
+        the second epoch after a resume. When the same object of another class resumes in mid-epoch,
+        it warns unless each batch so far made one update.
     """
 
     rule = "metric-carryover"

@@ -6,13 +6,12 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from lit_guide.callbacks._guard.methods import number_named, own_methods
+from lit_guide.callbacks._guard.methods import capacity, is_slicing, longest_window
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.results.monitors import as_number
@@ -20,7 +19,6 @@ from lit_guide.callbacks.checks.results.score_keepers import is_meant_to_last, k
 
 _CLOSING_HOOKS = {"training": "on_train_epoch_end", "testing": "on_test_epoch_end"}
 _EDITS = ("clear", "append", "extend", "pop")
-_UNKNOWN_WINDOW = 1000
 _NUMBERS = (int, float, np.number, Tensor)
 # "runtime" is a clock, and "sentiment" isn't.
 _CLOCKS = re.compile(r"(?<!en)time|elapsed|seconds|duration")
@@ -116,11 +114,16 @@ class RunningTotals:
         if path not in self._means:
             return any(_is_among(quotient, scores) for quotient in self._quotients(path))
         mean = self._means[path]
+        length = self._grown[path].end
         if mean is not None and _is_among(mean, scores):
             # Until it is full, a window of the latest values holds them all.
-            return self._grown[path].end > self._longest_window(path)
+            return all(length > self._most(size, path) for size in (capacity, longest_window))
         # Training losses are often kept for a plot, so for them only the mean is evidence.
-        return (mean is None or activity != "training") and self._is_read_whole(path, activity)
+        return (
+            (mean is None or activity != "training")
+            and self._is_read_whole(path, activity)
+            and length > self._most(capacity, path)
+        )
 
     def _quotients(self, path: str) -> Iterator[float]:
         """What a score would be if it were made from this total, where that would be wrong."""
@@ -145,17 +148,14 @@ class RunningTotals:
         )
         return owner, re.split(r"[.\[]", path.removeprefix(prefix))[0]
 
-    def _longest_window(self, path: str) -> float:
-        """Of the slices that the owner's code takes, or that of a helper object with the list."""
+    def _most(self, size: Callable[[Any, str, list[Any]], float], path: str) -> float:
+        """A size that the code gives the owner's attribute, or the list inside a helper object."""
         helper_path, _, name = path.rpartition(".")
-        helper = dict(kept_values(self._run)).get(helper_path)
-        windows: list[float] = [0]
-        for owner, attribute in (self._holder(path), (helper, name.partition("[")[0])):
-            for method in own_methods(owner):
-                steps = list(_instructions(type(owner), method, depth=0))
-                places = (index for index, step in enumerate(steps) if step.argval == attribute)
-                windows += [_window_in(steps[i + 1 : i + 8], owner, method) for i in places]
-        return max(windows)
+        places = [self._holder(path)]
+        if (helper := dict(kept_values(self._run)).get(helper_path)) is not None:
+            places.append((helper, name.partition("[")[0]))
+        users = [owner for _, owner in owners(self._run)]
+        return max(size(holder, attribute, users) for holder, attribute in places)
 
     def _is_read_whole(self, path: str, activity: str) -> bool:
         hook = _CLOSING_HOOKS.get(activity, "on_validation_epoch_end")
@@ -199,21 +199,4 @@ def _takes_all(steps: list[dis.Instruction], index: int) -> bool:
     line = steps[index + 1 : index + 8]
     end = next((i for i, step in enumerate(line) if step.opname.startswith("STORE")), len(line))
     is_indexed = line and line[0].opname == "LOAD_CONST" and isinstance(line[0].argval, int)
-    return not (_has_slice(line[:end]) or is_indexed)
-
-
-def _window_in(steps: list[dis.Instruction], owner: Any, method: Any) -> float:
-    """The n, if these take `[-n:]` of what was just loaded, and otherwise 0."""
-    if not _has_slice(steps):
-        return 0
-    if steps[0].opname == "LOAD_CONST":
-        start = steps[0].argval.start if isinstance(steps[0].argval, slice) else steps[0].argval
-        return max(-start, 0) if isinstance(start, int) else 0
-    names = [steps[0], *takewhile(lambda step: step.opname == "LOAD_ATTR", steps[1:-1])]
-    if steps[len(names)].opname != "UNARY_NEGATIVE":
-        return 0
-    return number_named([step.argval for step in names], owner, method) or _UNKNOWN_WINDOW
-
-
-def _has_slice(steps: list[dis.Instruction]) -> bool:
-    return any("SLICE" in step.opname or isinstance(step.argval, slice) for step in steps)
+    return not (any(map(is_slicing, line[:end])) or is_indexed)

@@ -160,9 +160,44 @@ class Endless:
         self.flags["is_warm"] = len(self.items) > 8
 
 
+class Computed(Endless):
+    def push(self, item, batches=40):
+        self.items.append(item)
+        if len(self.items) > 3 * batches:
+            self.items.pop(0)
+
+
+class Sliced(Endless):
+    def push(self, item):
+        self.items = [*self.items, item][-120:]
+
+
+class Counted(Endless):
+    pushed = 0
+
+    def push(self, item):
+        if self.pushed < 120:
+            self.items.append(None)
+        self.items[self.pushed % 120] = item
+        self.pushed += 1
+
+
+class Capped(Endless):
+    def push(self, item):
+        if len(self.items) < 120:
+            self.items.append(item)
+
+
+class Peeks(Endless):
+    def push(self, item):
+        self.items.append(item)
+        self.flags["shown"] = len(self.items[-120:])
+
+
 @pytest.mark.parametrize(
     ("buffer", "severity"),
-    [(Ring, "hint"), (Queue, "hint"), (Overflowing, "warning"), (Endless, "warning")],
+    [(bounded, "hint") for bounded in (Ring, Queue, Computed, Sliced, Counted, Capped)]
+    + [(leaking, "warning") for leaking in (Overflowing, Endless, Peeks)],
 )
 def test_a_replay_buffer_that_is_still_filling_is_a_hint_if_it_has_a_capacity(buffer, severity):
     def build():
@@ -173,15 +208,24 @@ def test_a_replay_buffer_that_is_still_filling_is_a_hint_if_it_has_a_capacity(bu
     assert [finding.severity for finding in alone(build)] == [severity]
 
 
+def test_a_buffer_does_not_excuse_another_list_of_the_same_name():
+    def build():
+        job = Keeps(lambda job: (job.replay.push(0), job.items.append(mib())))
+        job.replay, job.items = Queue(), []
+        return job
+
+    assert [(found.where, found.severity) for found in alone(build)] == [("items", "warning")]
+
+
 def test_a_callback_that_collects_is_named():
     class Collect(pl.Callback):
         def __init__(self, most):
-            self.pictures, self.most = [], most
+            self.pictures = deque(maxlen=most)
 
         def on_train_batch_end(self, *_):
-            self.pictures = [*self.pictures, mib()][-self.most :]
+            self.pictures.append(mib())
 
-    assert_named(RULE, Job, where="Collect.pictures", callbacks=[Collect(999)], max_epochs=13)
+    assert_named(RULE, Job, where="Collect.pictures", callbacks=[Collect(None)], max_epochs=13)
     assert_sound(Job, callbacks=[Collect(30)], max_epochs=13)
 
 

@@ -373,6 +373,102 @@ def test_other_slices_do_not_hide_a_mean_of_the_whole_list():
     assert assert_named(RULE, SlicesNearby, where="losses").step == 16
 
 
+def mean_of_latest(values, count):
+    return sum(values[-count:]) / len(values[-count:])
+
+
+class MovingMean(Job):
+    """Each subclass takes its mean over at most 100 values."""
+
+    def __init__(self):
+        super().__init__()
+        self.losses, self.config, self.size = [], {"size": 100}, 100
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.losses.append(loss.item())
+        self.log("smooth_loss", torch.tensor(self.recent()).mean())
+        return loss
+
+
+class ByKey(MovingMean):
+    def recent(self):
+        return self.losses[-self.config["size"] :]
+
+
+class FromAStart(MovingMean):
+    def recent(self):
+        values = torch.tensor(self.losses)
+        self.start = max(0, len(values) - 100)
+        return values[self.start :].tolist()
+
+
+class InAFunction(MovingMean):
+    def recent(self):
+        return [mean_of_latest(self.losses, 100)]
+
+
+class InAProperty(MovingMean):
+    @property
+    def latest(self):
+        return self.losses[-min(100, len(self.losses)) :]
+
+    def recent(self):
+        return self.latest
+
+
+class Deletes(MovingMean):
+    def recent(self):
+        del self.losses[: -self.size]
+        return self.losses
+
+
+class Pops(MovingMean):
+    def recent(self):
+        if len(self.losses) > 100:
+            self.losses.pop(0)
+        return self.losses
+
+
+class Shifts(MovingMean):
+    def recent(self):
+        if len(self.losses) > 100:
+            self.losses = self.losses[1:]
+        return self.losses
+
+
+class StartsOver(MovingMean):
+    def recent(self):
+        if len(self.losses) > 100:
+            self.losses = []
+        return self.losses or [0.0]
+
+
+@pytest.mark.parametrize("job", MovingMean.__subclasses__())
+def test_a_window_is_sound_however_it_is_written(job):
+    assert_sound(job)
+
+
+@pytest.mark.parametrize(
+    ("body", "is_named"),
+    [
+        ("self.losses[-100:]", False),
+        ("self.losses[99:] and self.losses.pop(0)", False),
+        ("0", True),
+    ],
+)
+def test_without_source_only_a_list_that_may_be_cut_is_excused(body, is_named):
+    recent = eval(f"lambda self: [{body}, self.losses][1]")
+    job = type("Typed", (Job,), {"recent": recent, "training_step": MovingMean.training_step})
+
+    def build():
+        built = job()
+        built.losses = []
+        return built
+
+    assert_named(RULE, build) if is_named else assert_sound(build)
+
+
 def twice(build):
     """The job, fitted and validated once more by another Trainer."""
 
