@@ -1,12 +1,14 @@
 """Finds the dropout that is active in a traced pass, in whatever form."""
 
 import random
+import weakref
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lit_guide.callbacks._guard.call_site import calling_line
 from lit_guide.callbacks._guard.evaluation import random_state
@@ -42,7 +44,8 @@ class Dropout:
     site: str
     on_inputs: bool
     masking: masks.Masking | None = None
-    corrupts_the_target: bool = False
+    # How often its clean input was compared with something, as a denoising loss does.
+    comparisons: int = 0
     # The layer that did it, if no part of the LightningModule called it.
     outsider: nn.Module | None = None
 
@@ -59,7 +62,8 @@ class DropoutFinder:
     _masks: masks.MaskTracker = field(default_factory=masks.MaskTracker)
     _inputs: dict[str, InputMemory] = field(default_factory=dict)
     # By address, because the target may be another view of the same inputs.
-    _clean_inputs: dict[int, Dropout] = field(default_factory=dict)
+    _clean_inputs: dict[int, tuple[Dropout, weakref.ref[Any]]] = field(default_factory=dict)
+    _differences: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     _has_met_weights: bool = False
     _random_states: dict[nn.Module, tuple[Tensor, Any]] = field(default_factory=dict)
 
@@ -67,13 +71,16 @@ class DropoutFinder:
         return [
             found
             for found in self._found
-            if not found.corrupts_the_target
+            if not found.comparisons
             and (found.masking is None or found.masking.is_dropout(not found.on_inputs))
         ]
 
     def see_call(self, running: list[nn.Module], args: tuple[Any, ...]) -> None:
         layer = running[-1]
         self._has_met_weights |= bool(layer._parameters)
+        # A difference that goes on into a layer is a residual, and no loss.
+        if self._differences and args and args[0] in self._differences:
+            self._differences.pop(args[0]).comparisons -= 1
         if layer.training and self.run.path(layer) is None and is_random_in_train_mode(layer):
             form = f"An unregistered {type(layer).__name__}, which eval() can't reach,"
             fix = "create the layer in __init__, as an attribute or in an nn.ModuleList."
@@ -97,9 +104,7 @@ class DropoutFinder:
     def see_operation(self, operation: Operation) -> None:
         name, running = operation.name, operation.modules
         if name in _COMPARISONS:
-            for value in operation.args[:2]:
-                if (found := self._clean_inputs.get(_address(value))) is not None:
-                    found.corrupts_the_target = True
+            self._see_comparison(operation)
         if name in DROPOUT_FUNCTIONS or name in _ATTENTION:
             # torch's own layers are judged by their call.
             if _drops(operation) and not (running and _is_active_layer(running[-1])):
@@ -112,6 +117,19 @@ class DropoutFinder:
             fix = "apply the mask only `if self.training:`."
             if running or masking.factors or self._has_met_weights:
                 self._add(running, "A random mask", fix, data, masking)
+
+    def _see_comparison(self, operation: Operation) -> None:
+        sides = operation.args[:2]
+        for side in sides:
+            found, storage = self._clean_inputs.get(_address(side), (None, None))
+            if found is None or storage is None:
+                continue
+            if found.on_inputs:
+                found.comparisons += 1
+            # Once a tensor is gone, its address is soon another's.
+            elif storage() is not None and len({getattr(s, "shape", ()) for s in sides}) == 1:
+                found.comparisons += 1
+                self._differences[operation.result] = found
 
     @cached_property
     def _batch_storages(self) -> set[int]:
@@ -138,8 +156,8 @@ class DropoutFinder:
             found.outsider = running[-1]
         self._found.append(found)
         if isinstance(data, Tensor):
-            if found.on_inputs and _address(data):
-                self._clean_inputs[_address(data)] = found
+            if address := _address(data):
+                self._clean_inputs[address] = found, weakref.ref(data.untyped_storage())
             if not self.resampled and data.dim():
                 memory = self._inputs.setdefault(found.site, InputMemory())
                 self.resampled = memory.is_repeat(owner, (data,))

@@ -62,6 +62,7 @@ class RandomInEval(EvaluationCheck):
         It warns of dropout that is a generator's source of noise. It misses masks drawn by
         `random` or a NumPy `Generator`, layers that their parent skips at random, masks of inputs,
         channels or samples that aren't rescaled, and compiled code outside the sanity check.
+        Dropout passes for denoising if a loss or a subtraction also takes its clean input.
     """
 
     rule = "random-in-eval"

@@ -235,3 +235,30 @@ def test_dropout_on_the_batch_for_a_second_branch_is_named():
             return first + self.net(F.dropout(inputs)) + self.net(inputs - first[:, :1])
 
     assert_named(RULE, Decomposes)
+
+
+@pytest.mark.parametrize("scales", [False, True])
+@pytest.mark.parametrize("distance", [F.mse_loss, lambda a, b: (a - b).square().mean()])
+def test_denoising_after_a_clean_pass_stays_quiet(distance, scales):
+    class Denoises(Job):
+        def __init__(self):
+            super().__init__(nn.Linear(4, 4))
+
+        def loss(self, batch):
+            clean = batch[0] / 2 if scales else batch[0]
+            return distance(self(clean), clean) + distance(self(F.dropout(clean, 0.3)), clean)
+
+    assert_sound(Denoises)
+
+
+def test_a_residual_that_goes_on_into_a_layer_is_no_denoising_loss():
+    class Stacked(Job):
+        def __init__(self):
+            super().__init__()
+            self.backcast = nn.Linear(4, 4)
+
+        def forward(self, inputs):
+            explained = self.backcast(inputs)
+            return self.net(F.dropout(inputs)) + self.net(inputs - explained)
+
+    assert_named(RULE, Stacked)
