@@ -9,7 +9,7 @@ from typing_extensions import override
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks.checks.data import structure
 from lit_guide.callbacks.checks.data.batches import Batches, Pass
-from lit_guide.callbacks.checks.data.fingerprints import is_irregular
+from lit_guide.callbacks.checks.data.fingerprints import is_continuous, is_irregular
 from lit_guide.callbacks.checks.data.ingredients import ingredients_of
 from lit_guide.callbacks.checks.data.rehearsal import rehearse
 
@@ -46,7 +46,7 @@ class AugmentedEval(Check):
     Stays quiet on:
         Shuffled loaders, streams of new samples, and data that is replaced, resized or rescaled
         on a schedule. Masking or noise that is the task gets a hint: the target changes too, or
-        is the clean input. So do few-shot episodes of three or more classes.
+        is the clean input. So do few-shot episodes, whose labels are the same in every sample.
 
     Known false alarms and misses:
         It warns of random test-time augmentation in the dataset. It misses augmentation inside
@@ -146,13 +146,15 @@ class AugmentedEval(Check):
 
 def _are_episodes(reading: Pass, unchanged: set[str]) -> bool:
     """Few-shot episodes all number their classes alike, so equal labels prove no equal sample."""
-    return bool(unchanged) and all(
-        (labels := reading.first_rows[path]).dtype.kind == "i"
-        and len(np.unique(labels)) > 2
-        and len(prints := reading.sequence(path)) > 1
-        and (prints == prints[0]).all()
+    return any(_may_label_a_set(reading.first_rows[path]) for path in unchanged) and all(
+        len(prints := reading.sequence(path)) > 1 and (prints == prints[0]).all()
         for path in unchanged
     )
+
+
+def _may_label_a_set(row: np.ndarray) -> bool:
+    """Unlike a full mask, or the one-hot label of a single example."""
+    return not is_continuous(row) and len(np.unique(row)) > 1 and bool(np.count_nonzero(row) > 1)
 
 
 def _changed_paths(earlier: Pass, reading: Pass) -> set[str]:

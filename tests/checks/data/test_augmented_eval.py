@@ -85,14 +85,25 @@ def test_a_large_shuffled_set_and_a_single_validation_are_named():
     assert_named(RULE, once)
 
 
-def test_few_shot_episodes_that_are_drawn_anew_are_a_hint():
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [torch.arange(3)],
+        [torch.tensor([0, 0, 1, 1])],
+        [torch.eye(5)],
+        [torch.eye(5).long()],
+        [torch.arange(5), torch.arange(5) < 1, torch.tensor(5)],
+    ],
+    ids=["numbers", "two classes", "one-hot floats", "one-hot integers", "flags beside them"],
+)
+def test_few_shot_episodes_that_are_drawn_anew_are_a_hint(labels):
     class Episodes(Noisy):
         def __getitem__(self, index):
-            return self.inputs[torch.randperm(64)[:3]], torch.arange(3)
+            return self.inputs[torch.randperm(64)[: len(labels[0])]], *labels
 
     class FewShot(Job):
         def validation_step(self, batch, batch_idx):
-            self.loss([part.flatten(0, 1) for part in batch])
+            self(batch[0].flatten(0, 1))
 
     build = job(val=lambda: loader(Episodes(seed=1)), base=FewShot)
     assert RULE in rules_of(assert_sound(build))
