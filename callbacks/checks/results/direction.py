@@ -22,19 +22,38 @@ _UNCLEAR = _words(
     "reduction decrease ratio std var variance scale weight threshold adv adversary adversarial "
     "attack attacker disc discriminator critic d domain forget nuisance"
 )
+_SPLITS = _words("train training val valid validation dev eval test")
+_EXTREMES = _words("best min max lowest highest")
 
 
 def direction_in_name(monitor: str) -> str | None:
     """Returns "min" or "max", or None if the name leaves room for doubt."""
     spaced = re.sub(r"(?:(?<=[a-z]{2})|(?<=[0-9]))(?=[A-Z])", " ", monitor).lower()
-    words = [
-        word if word in _HIGHER | _UNCLEAR else word.rstrip("0123456789")
-        for word in re.findall(r"[a-z0-9]+", spaced)
-    ]
-    if not _UNCLEAR.isdisjoint(words):
+    sections = [_words_in(section) for section in spaced.split("/")]
+    if not all(map(_UNCLEAR.isdisjoint, sections)):
         return None
-    # What follows an "at" is the condition, as in the accuracy at the best loss.
-    words = words[: words.index("at")] if "at" in words[1:] else words
+    subject: list[str] = []
+    condition: list[str] = []
+    for words in sections:
+        # What follows a score's "at" is the condition, as in the accuracy at the best loss.
+        at = words.index("at") if "at" in words else len(words)
+        at = len(words) if _SPLITS.issuperset(subject + words[:at]) else at
+        subject += words[:at]
+        condition += words[at + 1 :]
+    direction = _direction(subject)
+    # But it may also go on to name the score, as in a recall-at-k loss.
+    is_clear = _direction(condition) in (None, direction) or not _EXTREMES.isdisjoint(condition)
+    return direction if is_clear else None
+
+
+def _words_in(text: str) -> list[str]:
+    return [
+        word if word in _HIGHER | _UNCLEAR else word.rstrip("0123456789")
+        for word in re.findall(r"[a-z0-9]+", text)
+    ]
+
+
+def _direction(words: list[str]) -> str | None:
     telling = [word for word in words if word in _LOWER or word in _HIGHER]
     if not telling:
         return None

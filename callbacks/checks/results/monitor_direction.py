@@ -49,7 +49,7 @@ class MonitorDirection(Check):
     Known false alarms and misses:
         The direction comes from the torchmetrics object behind the score, or else from its name.
         So it warns of a hand-written score with a misleading name, and misses one whose name
-        says nothing.
+        says nothing or both, as `recall_at_k_loss` does.
     """
 
     rule = "monitor-direction"

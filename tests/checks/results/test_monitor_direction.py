@@ -77,7 +77,9 @@ def test_keeping_the_worst_beside_the_best_is_sound():
         (None, "score val_neg_mse acc_gap loss_scale disc_acc one_minus_dice accumulated"),
         ("max", "val_acc_at_min_loss recall_at_precision_90 map_at_iou50"),
         ("min", "loss_at_best_f1"),
-        (None, "fpr_at_95_recall"),
+        (None, "fpr_at_95_recall val_recall_at_k_loss val_precision_at_1_error"),
+        ("min", "val_at_loss val_rmse_at_24h val_recall_at_10/loss"),
+        ("max", "val_at_224/acc imagenet_at_224/acc recall_at_10/val valRecallAt10"),
     ],
 )
 def test_what_names_say(direction, names):
