@@ -111,10 +111,12 @@ class WeightsNotUpdating(LedgerCheck):
         # Many schedules end at 0. The other optimizers may have their turns only between probes.
         if still := [entry for entry in self.ledger.entries.values() if not entry.has_changed]:
             groups = self.ledger.groups()
-            self._top_rates = {entry: self._top_rates.get(entry, 0) for entry in still}
-            for entry in still:
-                if entry.parameter in groups and entry.parameter.requires_grad:
-                    self._top_rates[entry] = self._top_rate(entry, groups[entry.parameter][1])
+            # Frozen ones too: `toggle_optimizer` freezes a network whenever it isn't its turn.
+            self._top_rates = {
+                entry: self._top_rate(entry, groups[entry.parameter][1])
+                for entry in still
+                if entry.parameter in groups
+            }
 
     @override
     def on_train_batch_end(self, outputs: Any, batch: Any) -> None:

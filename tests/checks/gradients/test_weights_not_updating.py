@@ -91,7 +91,11 @@ def test_a_schedule_that_ends_at_zero_is_not_blamed_for_a_bias_before_a_norm(fac
     assert_sound(build)
 
 
-def test_a_network_that_is_toggled_off_keeps_the_rates_that_it_had():
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize("period", [1, 20])
+def test_a_network_that_is_toggled_off_keeps_the_rates_that_it_had(period):
+    steps = 24 if period == 1 else 160
+
     class Toggles(Manual):
         def __init__(self):
             super().__init__()
@@ -100,18 +104,20 @@ def test_a_network_that_is_toggled_off_keeps_the_rates_that_it_had():
 
         def training_step(self, batch, batch_idx):
             for optimizer, scheduler in zip(self.optimizers(), self.lr_schedulers(), strict=True):
-                with self.toggled_optimizer(optimizer):
-                    optimizer.zero_grad()
-                    self.manual_backward(self.loss(batch))
-                    optimizer.step()
+                is_first = scheduler is self.lr_schedulers()[0]
+                if not is_first or (scheduler.last_epoch + 1) % period == 0:
+                    with self.toggled_optimizer(optimizer):
+                        optimizer.zero_grad()
+                        self.manual_backward(self.loss(batch))
+                        optimizer.step()
                 scheduler.step()
 
         def configure_optimizers(self):
             parts = (self.net[0], self.net[1:])
             optimizers = [torch.optim.SGD(part.parameters(), lr=0.05) for part in parts]
-            return optimizers, [LambdaLR(each, lambda step: 1 - step / 24) for each in optimizers]
+            return optimizers, [LambdaLR(each, lambda at: 1 - at / steps) for each in optimizers]
 
-    assert_sound(Toggles)
+    assert_sound(Toggles, max_epochs=steps // 8)
 
 
 def test_a_rate_that_was_too_small_all_along_is_named_as_such():
