@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from lit_guide.callbacks._guard.attributes import helpers_of
-from lit_guide.callbacks._guard.methods import capacity
+from lit_guide.callbacks._guard.container_sizes import capacity
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.searching import fields_of, has_fields
 from lit_guide.callbacks.checks.results.score_keepers import kept_values

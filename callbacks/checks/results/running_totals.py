@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lit_guide.callbacks._guard.methods import capacity, is_slicing, longest_window
+from lit_guide.callbacks._guard.container_sizes import capacity, is_slicing, longest_window
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.results.monitors import as_number
