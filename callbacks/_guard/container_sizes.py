@@ -35,7 +35,7 @@ def is_slicing(step: dis.Instruction) -> bool:
 
 def _uses(holder: Any, name: str, users: Iterable[Any]) -> Iterator["_Use"]:
     for owner in {id(one): one for one in (holder, *users)}.values():
-        for method in own_methods(owner):
+        for method in own_methods(type(owner)):
             if any(name in code.co_names for code in with_nested(method.__code__)):
                 definition = definition_of(method)
                 nodes = list(ast.walk(definition)) if definition else []

@@ -4,13 +4,12 @@ import ast
 import inspect
 import textwrap
 from types import FunctionType
-from typing import Any
 
 from lit_guide.callbacks._guard.attributes import own_bases
 
 
-def own_methods(owner: Any) -> list[FunctionType]:
-    members = (member for kind in own_bases(type(owner)) for member in vars(kind).values())
+def own_methods(kind: type) -> list[FunctionType]:
+    members = (member for base in own_bases(kind) for member in vars(base).values())
     functions = (member.fget if type(member) is property else member for member in members)
     unwrapped = (inspect.unwrap(one) for one in functions if inspect.isfunction(one))
     return [function for function in unwrapped if inspect.isfunction(function)]

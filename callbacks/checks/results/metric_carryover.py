@@ -58,8 +58,10 @@ class MetricCarryover(Check):
     Known false alarms and misses:
         It warns of an average over the whole run, unless its name says so with "lifetime",
         "cumulative" or "history". A hand-written total is found only when a logged score is its
-        quotient, and a list when a score is its mean or the epoch's closing hook reads all of it;
-        neither is followed from one loader to the next. A list that your code slices or trims
+        mean, precision, IoU, Dice or F1, and a list when a score is its mean or the epoch's closing
+        hook reads all of it. An array of counts is found in evaluation alone, the second time that
+        it is carried over, and only if the source shows that it is added to and logged.
+        None is followed from one loader to the next. A list that your code slices or trims
         passes for a window until it outgrows that size, or for good if the size can't be read. It
         warns of a window that a library takes, such as pandas' `rolling`, while it fills. It misses
         metrics in global variables, and those that are updated in compiled code. A MeanMetric or a
@@ -80,7 +82,9 @@ class MetricCarryover(Check):
         self._reads = self.observer(MetricReads)
         self._reads.readers.append(lambda followed: run.call(self, self._judge, followed))
         initial: dict[str, float] = {}
-        self._training, self._evaluation = RunningTotals(run, initial), RunningTotals(run, initial)
+        self._training = RunningTotals(run, initial)
+        # Training keeps arrays of counts on purpose, as for a codebook's use or class weights.
+        self._evaluation = RunningTotals(run, initial, with_arrays=True)
         self._first_batch: int | None = None
         # Metrics that spanned two training epochs, with their resets and updates at that time.
         self._suspects: dict[Followed, tuple[int, int]] = {}

@@ -1,0 +1,165 @@
+"""The rule metric-carryover, on scores that are made by hand from counts."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tests.checks.jobs import Job, assert_named, assert_sound
+
+RULE = "metric-carryover"
+
+
+class Counting(Job):
+    """`clears` is when: at the "end" of validation, in its first "batch", or "never"."""
+
+    def __init__(self, clears):
+        super().__init__()
+        self.clears = clears
+        self.clear()
+
+    def validation_step(self, batch, batch_idx):
+        if self.clears == "batch" and batch_idx == 0:
+            self.clear()
+        self.count(self(batch[0]).argmax(1), batch[1])
+
+    def on_validation_epoch_end(self):
+        self.report()
+        if self.clears == "end":
+            self.clear()
+
+
+class ConfusionBuffer(Counting):
+    def clear(self):
+        table = torch.zeros(3, 3, dtype=torch.long, device=self.device)
+        self.register_buffer("table", table, persistent=False)
+
+    def count(self, guesses, labels):
+        self.table += torch.bincount(3 * labels + guesses, minlength=9).view(3, 3)
+
+    def report(self):
+        hits = self.table.diag()
+        iou = hits / (self.table.sum(0) + self.table.sum(1) - hits)
+        self.log("val_iou", iou.mean())
+
+
+class Evaluator:
+    def __init__(self):
+        self.table = np.zeros((3, 3))
+
+    def add(self, guesses, labels):
+        np.add.at(self.table, (labels, guesses), 1)
+
+    def scores(self):
+        return {"val_accuracy": np.trace(self.table) / self.table.sum()}
+
+
+class InAHelper(Counting):
+    def clear(self):
+        self.evaluator = Evaluator()
+
+    def count(self, guesses, labels):
+        self.evaluator.add(guesses.cpu().numpy(), labels.cpu().numpy())
+
+    def report(self):
+        for name, score in self.evaluator.scores().items():
+            self.log(name, score)
+
+
+class ByClass(Counting):
+    def clear(self):
+        self.both, self.either = torch.zeros(3), torch.zeros(3)
+
+    def count(self, guesses, labels):
+        guesses, labels = (nn.functional.one_hot(one.cpu(), 3) for one in (guesses, labels))
+        self.both = self.both + (guesses & labels).sum(0)
+        self.either = self.either + (guesses | labels).sum(0)
+
+    def mean_iou(self):
+        return (self.both / self.either).mean()
+
+    def report(self):
+        self.log("val_iou", self.mean_iou())
+
+
+class F1(Counting):
+    def clear(self):
+        self.hits = self.alarms = self.misses = 0
+
+    def count(self, guesses, labels):
+        self.hits += int(((guesses > 0) & (labels > 0)).sum())
+        self.alarms += int(((guesses > 0) & (labels == 0)).sum())
+        self.misses += int(((guesses == 0) & (labels > 0)).sum())
+
+    def report(self):
+        self.log("val_f1", 2 * self.hits / (2 * self.hits + self.alarms + self.misses + 1e-9))
+
+
+class Precision(F1):
+    def report(self):
+        self.log("val_precision", self.hits / (self.hits + self.alarms + 1e-9))
+
+
+KINDS = {ConfusionBuffer: "table", InAHelper: "evaluator.table", ByClass: "either"}
+KINDS |= {F1: "hits", Precision: "hits"}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_counts_that_are_never_cleared_are_named(kind):
+    assert_named(RULE, partial(kind, "never"), where=KINDS[kind])
+
+
+@pytest.mark.parametrize("clears", ["end", "batch"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_counts_that_are_cleared_are_sound(kind, clears):
+    assert_sound(partial(kind, clears))
+
+
+class NotLogged(ConfusionBuffer):
+    def report(self):
+        self.class_weights = torch.log(2 + self.table.sum(1))
+        self.log("val_classes", 3.5)
+
+
+class OnlyCounted(ConfusionBuffer):
+    def report(self):
+        self.log("samples_scored", self.table.sum().float())
+
+
+class Router(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.register_buffer("load", torch.zeros(3), persistent=False)
+
+    def forward(self, inputs):
+        scores = super().forward(inputs)
+        self.load += torch.bincount(scores.argmax(1), minlength=3)
+        return scores
+
+
+class Overwritten(Job):
+    def __init__(self):
+        super().__init__()
+        self.confidence = torch.zeros(32)
+
+    def validation_step(self, batch, batch_idx):
+        best = self(batch[0]).softmax(1).amax(1)
+        self.confidence[8 * batch_idx : 8 * batch_idx + 8] = best.cpu()
+
+    def on_validation_epoch_end(self):
+        self.log("val_confidence", self.confidence.mean())
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        partial(NotLogged, "never"),
+        partial(OnlyCounted, "never"),
+        Overwritten,
+        lambda: Job(Router()),
+    ],
+)
+def test_an_array_that_spoils_no_score_may_last(build):
+    assert_sound(build)
