@@ -5,6 +5,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 from torch import nn
 from torch.utils.data import (
     ConcatDataset,
+    Dataset,
     RandomSampler,
     Subset,
     SubsetRandomSampler,
@@ -265,3 +266,36 @@ def test_oversampling_before_the_split_is_named_behind_augmentation():
     train = Noisy()
     train.inputs, train.labels = DATA[rows[:64]]
     assert_named(RULE, split(train, TensorDataset(*DATA[rows[64:]])))
+
+
+IMAGES = torch.randn(96, 2, 2, 1, generator=torch.Generator().manual_seed(0))
+MASKS = (IMAGES[:, 0] > 0).long()
+
+
+class Segments(Dataset):
+    """Holds its own rows, or all rows and the indices of its own."""
+
+    def __init__(self, indices, holds_all, jitter):
+        self.images, self.masks = (
+            (IMAGES, MASKS) if holds_all else (IMAGES[indices], MASKS[indices])
+        )
+        self.indices = indices if holds_all else range(len(indices))
+        self.jitter = jitter
+
+    def __len__(self):
+        return len(self.indices)
+
+    def __getitem__(self, index):
+        row = self.indices[index]
+        image = self.images[row].flatten()
+        return image + 0.1 * torch.randn(4) if self.jitter else image, self.masks[row].sum()
+
+
+@pytest.mark.parametrize("holds_all", [False, True])
+def test_augmented_images_that_are_stored_beside_their_masks_are_named(holds_all):
+    def build(start):
+        train = Segments(list(range(64)), holds_all, jitter=True)
+        return split(train, Segments(list(range(start, start + 32)), holds_all, jitter=False))
+
+    assert "About 50%" in assert_named(RULE, build(48)).message
+    assert_sound(build(64))
