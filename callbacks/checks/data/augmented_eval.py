@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, default_collate
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
@@ -134,6 +134,8 @@ class AugmentedEval(Check):
             fix = "if the noise is the task, seed it by the sample's index in evaluation."
         elif self._has_transfer_hook() and not ingredients_of(reading.loader).may_draw:
             fix = "in the batch transfer hooks, augment only `if self.trainer.training:`."
+        elif getattr(reading.loader, "collate_fn", default_collate) is not default_collate:
+            fix += " Look in the loader's collate_fn too."
         self.report(
             name,
             f"The same samples of {name} differ in {path} between two reads for "

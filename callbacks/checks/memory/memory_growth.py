@@ -209,7 +209,8 @@ class MemoryGrowth(Check):
     def _report_unnamed(self, where: str, growth: Growth, severity: Severity) -> None:
         self.report(
             where,
-            f"The memory of {where} grows {self._rate(growth)} No attribute or global holds it.",
+            f"The memory of {where} grows {self._rate(growth)} "
+            "No attribute or global holds most of it.",
             "look for retained graphs, open figures, unbounded caches and leaking extensions; "
             "tracemalloc or memray shows where it is allocated.",
             cause=where,

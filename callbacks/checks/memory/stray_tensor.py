@@ -19,6 +19,8 @@ from lit_guide.callbacks._support.searching import Search, is_library, is_tensor
 from lit_guide.callbacks.checks.memory import assignments
 from lit_guide.callbacks.checks.memory.tensor_flow import TensorFlow
 
+# More tensors than this under one attribute are data, as in a replay buffer.
+_FEW = 16
 # What each model held before its first run. To a second run, the first one's caches look the same.
 _BUILT_WITH: weakref.WeakKeyDictionary[nn.Module, dict[str, weakref.ref[Tensor]]] = (
     weakref.WeakKeyDictionary()
@@ -190,6 +192,8 @@ class StrayTensor(Check):
         others = f" So do {shortlist(paths[1:])}." if paths[1:] else ""
         if first.is_learned:
             fix = "assign an nn.Parameter itself to the module, or use an nn.ParameterList."
+        elif sum(self._strays[path].attribute == first.attribute for path in paths) > _FEW:
+            fix = "if it is a store of samples, move what you take from it with .to(self.device)."
         else:
             name = "name" if first.is_nested else first.attribute
             fix = f'keep it with self.register_buffer("{name}", tensor).'

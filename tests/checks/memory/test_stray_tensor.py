@@ -153,3 +153,15 @@ def test_the_data_behind_an_iterator_is_quiet():
             return self.net(inputs + next(self.noise))
 
     assert_sound(Noisy, max_epochs=1)
+
+
+def test_a_store_of_samples_is_told_to_move_them():
+    class Replaying(Job):
+        def __init__(self):
+            super().__init__()
+            self.seen = [torch.randn(4) for _ in range(32)]
+
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) + self(torch.stack(self.seen)).square().mean()
+
+    assert ".to(self.device)" in assert_named(RULE, Replaying, accelerator="cpu").fix
