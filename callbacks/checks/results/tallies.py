@@ -4,7 +4,6 @@ No formula could be guessed from an array's sum, as it can for a single total.
 """
 
 import ast
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +11,8 @@ from lit_guide.callbacks._guard.methods import definition_of, own_methods
 from lit_guide.callbacks._support.searching import per_class
 
 _ADDERS = ("add_", "index_add_", "scatter_add_")
-_LOGGER = re.compile(r"(self|\w*(module|model))\.log(_dict)?")
+_LOGGERS = ("log", "log_dict")
+_MATHEMATICS = ("torch", "np", "numpy", "math")
 _MOST_CALLS = 2
 
 
@@ -82,7 +82,11 @@ def _is_return(node: ast.AST) -> bool:
 
 
 def _is_log(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and bool(_LOGGER.fullmatch(ast.unparse(node.func)))
+    match node:
+        # A tensor's own log() has no arguments.
+        case ast.Call(func=ast.Attribute(value=owner, attr=name)) if node.args or node.keywords:
+            return name in _LOGGERS and ast.unparse(owner) not in _MATHEMATICS
+    return False
 
 
 def _variables_set_by(target: ast.expr) -> set[str]:
