@@ -30,8 +30,7 @@ from lit_guide.callbacks.checks.data.fingerprints import (
     tables_in,
 )
 
-_ARRAYS = (torch.Tensor, np.ndarray)
-_INDEX_NAMES = ("indices", "indexes", "idx", "idxs")
+_MOST_CLASSES = 32
 _MOST_INDICES = 2**21
 _MOST_STORED_VALUES = 2**21
 _MOST_STORED_ROWS = 2**16
@@ -127,7 +126,7 @@ def _as_indices(value: Any) -> np.ndarray | None:
     if len(value) > _MOST_INDICES or not isinstance(value[0], int | np.integer):
         return None
     indices = np.asarray(value)
-    return indices if indices.dtype.kind in "iu" else None
+    return indices.astype(np.int64, copy=False) if indices.dtype.kind in "iu" else None
 
 
 def _follow(dataset: Any, indices: np.ndarray, depth: int = 8) -> list[Part]:
@@ -163,47 +162,34 @@ def stored_arrays(dataset: Any) -> dict[str, Any]:
     return {
         name: value
         for name, value in held.items()
-        if type(value) in _ARRAYS and value.ndim and size in (None, len(value))
+        if type(value) in (torch.Tensor, np.ndarray) and value.ndim and size in (None, len(value))
     }
 
 
-def _stored_inputs(dataset: Any) -> tuple[Any, np.ndarray | None]:
-    """The array that the inputs come from, if there is no doubt which, and the rows of it in use.
-
-    Those are None if it has one for each sample.
-    """
+def stored_inputs(dataset: Any) -> Any:
+    """The array that the inputs come from, if there is no doubt which."""
     tables = [array for array in stored_arrays(dataset).values() if array.ndim > 1]
-    if tables:
-        return tables[0] if type(dataset) is TensorDataset else _inputs_among(tables), None
-    held = attributes(dataset)
-    rows = _as_indices(next((held[name] for name in _INDEX_NAMES if name in held), None))
-    # An index that repeats points into a table of users, say, and not of samples.
-    if rows is None or rows.ndim != 1 or not len(rows) == len(np.unique(rows)) == length(dataset):
-        return None, None
-    arrays = (value for value in held.values() if type(value) in _ARRAYS and value.ndim > 1)
-    return _inputs_among([array for array in arrays if len(array) > np.abs(rows).max()]), rows
-
-
-def _inputs_among(tables: list[Any]) -> Any:
-    """The only one, or the images beside their masks."""
-    if len(tables) < 2:
+    if len(tables) < 2 or type(dataset) is TensorDataset:
         return tables[0] if tables else None
+    if any(table.ndim < 3 for table in tables):
+        return None
+    images, *masks = sorted(tables, key=_likeness_to_images, reverse=True)
+    fit = all(set(mask.shape) <= {1, *images.shape} for mask in masks)
+    return images if fit and _likeness_to_images(images) > _likeness_to_images(masks[0]) else None
 
-    def richness(table: Any) -> tuple[int, bool]:
-        return int(np.prod(table.shape[1:])), "float" in str(table.dtype)
 
-    images, *masks = sorted(tables, key=richness, reverse=True)
-    fit = all(mask.ndim > 2 and set(mask.shape) <= {1, *images.shape} for mask in masks)
-    return images if fit and richness(images) > richness(masks[0]) else None
+def _likeness_to_images(table: Any) -> tuple[bool, bool, int]:
+    """Masks have few values, and beside images of bytes, floats are heatmaps or depths."""
+    first = next(tables_in(table[:4]), None)
+    levels = len(np.unique(leaf_of(first[1]).values)) if first else 0
+    return levels > _MOST_CLASSES, "uint8" in str(table.dtype), int(np.prod(table.shape[1:]))
 
 
 def stored_rows(dataset: Any, indices: np.ndarray | None = None) -> Leaf | None:
     """Fingerprints of the inputs as they are before any transform, unless there are too many."""
-    table, in_use = _stored_inputs(dataset)
+    table = stored_inputs(dataset)
     if table is None:
         return None
-    if in_use is not None:
-        indices = in_use if indices is None else in_use[indices]
     rows = len(table if indices is None else indices)
     if rows > _MOST_STORED_ROWS or rows * np.prod(table.shape[1:]) > _MOST_STORED_VALUES:
         return None

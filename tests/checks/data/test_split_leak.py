@@ -269,33 +269,24 @@ def test_oversampling_before_the_split_is_named_behind_augmentation():
 
 
 IMAGES = torch.randn(96, 2, 2, 1, generator=torch.Generator().manual_seed(0))
-MASKS = (IMAGES[:, 0] > 0).long()
 
 
 class Segments(Dataset):
-    """Holds its own rows, or all rows and the indices of its own."""
-
-    def __init__(self, indices, holds_all, jitter):
-        self.images, self.masks = (
-            (IMAGES, MASKS) if holds_all else (IMAGES[indices], MASKS[indices])
-        )
-        self.indices = indices if holds_all else range(len(indices))
-        self.jitter = jitter
+    def __init__(self, rows, jitter):
+        self.masks, self.images, self.jitter = (IMAGES[rows, 0] > 0).float(), IMAGES[rows], jitter
 
     def __len__(self):
-        return len(self.indices)
+        return len(self.images)
 
     def __getitem__(self, index):
-        row = self.indices[index]
-        image = self.images[row].flatten()
-        return image + 0.1 * torch.randn(4) if self.jitter else image, self.masks[row].sum()
+        image = self.images[index].flatten()
+        label = self.masks[index].sum().long()
+        return image + 0.1 * torch.randn(4) if self.jitter else image, label
 
 
-@pytest.mark.parametrize("holds_all", [False, True])
-def test_augmented_images_that_are_stored_beside_their_masks_are_named(holds_all):
+def test_augmented_images_that_are_stored_beside_their_masks_are_named():
     def build(start):
-        train = Segments(list(range(64)), holds_all, jitter=True)
-        return split(train, Segments(list(range(start, start + 32)), holds_all, jitter=False))
+        return split(Segments(slice(64), True), Segments(slice(start, start + 32), False))
 
     assert "About 50%" in assert_named(RULE, build(48)).message
     assert_sound(build(64))
