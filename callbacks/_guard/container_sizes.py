@@ -53,11 +53,16 @@ class _Use:
     nodes: list[ast.AST]
     # The local variables that are made from the attribute.
     derived: set[str] = field(default_factory=set)
+    # Those among them that are the container itself, or an entry of it.
+    aliases: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         for node in self.nodes:
             if isinstance(node, ast.Assign) and self._is_in(node.value):
-                self.derived |= {one.id for one in node.targets if isinstance(one, ast.Name)}
+                names = {one.id for one in node.targets if isinstance(one, ast.Name)}
+                self.derived |= names
+                if self._is_part(node.value):
+                    self.aliases |= names
 
     def window(self) -> float:
         if not self.nodes:
@@ -123,13 +128,16 @@ class _Use:
         """An attribute of this name is taken for it, unless it is known to be another object's."""
         if isinstance(node, ast.Attribute) and node.attr == self.name:
             return (base := self._value(node.value)) is None or base is self.holder
-        return isinstance(node, ast.Name) and node.id in self.derived
+        return isinstance(node, ast.Name) and node.id in self.aliases
 
     def _is_part(self, node: ast.AST) -> bool:
         return self._is_part(node.value) if isinstance(node, ast.Subscript) else self._is_it(node)
 
     def _is_in(self, node: ast.AST) -> bool:
-        return any(map(self._is_it, ast.walk(node)))
+        return any(
+            self._is_it(part) or getattr(part, "id", None) in self.derived
+            for part in ast.walk(node)
+        )
 
     def _number(self, node: ast.AST) -> float:
         value = self._value(node)

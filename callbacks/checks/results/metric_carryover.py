@@ -9,6 +9,7 @@ from typing_extensions import override
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support import internals
+from lit_guide.callbacks.checks.results.carried_arrays import CarriedArrays
 from lit_guide.callbacks.checks.results.metric_reads import EARLIER_CALL, Followed, MetricReads
 from lit_guide.callbacks.checks.results.running_totals import RunningTotals
 from lit_guide.callbacks.checks.results.score_keepers import is_meant_to_last
@@ -51,16 +52,16 @@ class MetricCarryover(Check):
         fit(Model())
 
     Stays quiet on:
-        Best-so-far trackers, counters, histories, running windows, and metrics that are only
-        called for each batch's value. One score over several loaders, computed once after the
-        last of them, is a hint.
+        Best-so-far trackers, counters, histories, running windows, arrays with a row for each
+        sample or a cell for each epoch, and metrics that are only called for each batch's value.
+        One score over several loaders, computed once after the last of them, is a hint.
 
     Known false alarms and misses:
         It warns of an average over the whole run, unless its name says so with "lifetime",
         "cumulative" or "history". A hand-written total is found only when a logged score is its
         mean, precision, IoU, Dice or F1, and a list when a score is its mean or the epoch's closing
-        hook reads all of it. An array of counts is found in evaluation alone, the second time that
-        it is carried over, and only if the source shows that it is added to and logged.
+        hook reads all of it. An array of counts is found only in evaluations of several batches,
+        the second time that it is carried over, if the source shows that it is added to and logged.
         None is followed from one loader to the next. A list that your code slices or trims
         passes for a window until it outgrows that size, or for good if the size can't be read. It
         warns of a window that a library takes, such as pandas' `rolling`, while it fills. It misses
@@ -82,9 +83,8 @@ class MetricCarryover(Check):
         self._reads = self.observer(MetricReads)
         self._reads.readers.append(lambda followed: run.call(self, self._judge, followed))
         initial: dict[str, float] = {}
-        self._training = RunningTotals(run, initial)
-        # Training keeps arrays of counts on purpose, as for a codebook's use or class weights.
-        self._evaluation = RunningTotals(run, initial, with_arrays=True)
+        self._training, self._evaluation = RunningTotals(run, initial), RunningTotals(run, initial)
+        self._arrays = CarriedArrays(run)
         self._first_batch: int | None = None
         # Metrics that spanned two training epochs, with their resets and updates at that time.
         self._suspects: dict[Followed, tuple[int, int]] = {}
@@ -94,7 +94,7 @@ class MetricCarryover(Check):
 
     @override
     def on_train_epoch_start(self) -> None:
-        self._report_totals(self._training, "training")
+        self._report_totals(self._training.culprits("training"), "training")
         # The first reset shows which of them are windows.
         self._judge_heirs([followed for followed in self._heirs if not followed.inherited])
 
@@ -119,14 +119,17 @@ class MetricCarryover(Check):
     @override
     def on_eval_batch_start(self, batch: Any, batch_idx: int, loader: int) -> None:
         self._evaluation.before_batch()
+        self._arrays.before_batch()
 
     @override
     def on_eval_epoch_end(self) -> None:
         self._evaluation.after_batches()
+        self._arrays.after_batches()
 
     @override
     def on_eval_end(self) -> None:
-        self._report_totals(self._evaluation, self.run.activity)
+        activity = self.run.activity
+        self._report_totals(self._evaluation.culprits(activity) + self._arrays.culprits(), activity)
 
     @override
     def on_train_epoch_end(self) -> None:
@@ -138,7 +141,7 @@ class MetricCarryover(Check):
 
     @override
     def on_end(self) -> None:
-        self._report_totals(self._training, "training")
+        self._report_totals(self._training.culprits("training"), "training")
         self._judge_heirs(list(self._heirs))
         for followed, (resets, _) in self._suspects.items():
             followed.settle(self._reads.phase)
@@ -217,8 +220,8 @@ class MetricCarryover(Check):
             step=step,
         )
 
-    def _report_totals(self, totals: RunningTotals, activity: str) -> None:
-        if paths := [path for path in totals.culprits(activity) if not self.is_ignored(path)]:
+    def _report_totals(self, culprits: list[str], activity: str) -> None:
+        if paths := [path for path in culprits if not self.is_ignored(path)]:
             self.report(
                 paths[0],
                 f"{', '.join(paths[:3])} still held earlier batches when {activity} began, and "

@@ -13,20 +13,20 @@ import numpy as np
 from torch import Tensor
 
 from lit_guide.callbacks._guard.container_sizes import capacity, is_slicing, longest_window
-from lit_guide.callbacks._guard.nests import is_dense
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.results.monitors import as_number
-from lit_guide.callbacks.checks.results.score_keepers import is_meant_to_last, kept_values, owners
-from lit_guide.callbacks.checks.results.tallies import added_to, reaches_a_log
+from lit_guide.callbacks.checks.results.score_keepers import (
+    is_clock,
+    is_meant_to_last,
+    kept_values,
+    owners,
+)
 
 _CLOSING_HOOKS = {"training": "on_train_epoch_end", "testing": "on_test_epoch_end"}
 _EDITS = ("clear", "append", "extend", "pop")
-_ARRAYS = (Tensor, np.ndarray)
 _MOST_COUNTS = 6
 _NUMBERS = (int, float, np.number, Tensor)
-# "runtime" is a clock, and "sentiment" isn't.
-_CLOCKS = re.compile(r"(?<!en)time|elapsed|seconds|duration")
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,10 @@ class RunningTotals:
 
     Counters and histories also grow for ever, so growth alone proves nothing. A total counts once
     a logged score turns out to be its quotient, and a list once a score is made from all of it.
-    An array, such as a confusion matrix, counts if the code adds to it and logs what comes of it.
     """
 
-    def __init__(self, run: Run, initial: dict[str, float], with_arrays: bool = False) -> None:
+    def __init__(self, run: Run, initial: dict[str, float]) -> None:
         self._run = run
-        self._with_arrays = with_arrays
-        # Each with its attribute's name, and the objects whose code may use it.
-        self._arrays: dict[str, tuple[str, list[Any]]] = {}
-        self._carried_before: list[str] = []
         # A value from before the first batch, such as an epsilon, is no leftover.
         self._initial = initial
         self._start: dict[str, float] = {}
@@ -102,7 +97,6 @@ class RunningTotals:
         # Whole numbers agree by chance too easily.
         scores = [score for score in map(as_number, logged) if score is not None and score % 1]
         found = [path for path in carried if self._spoils_a_score(path, scores, activity)]
-        self._carried_before = carried if self._batches > 1 else []
         self._grown, self._first, self._start, self._batches = {}, {}, {}, 0
         return found
 
@@ -112,30 +106,16 @@ class RunningTotals:
     def _sizes(self) -> tuple[dict[str, float], dict[str, list[Any]]]:
         sizes: dict[str, float] = {}
         lists: dict[str, list[Any]] = {}
-        kept = dict(kept_values(self._run))
-        for path, value in kept.items():
+        for path, value in kept_values(self._run):
             if type(value) is list:
                 sizes[path], lists[path] = len(value), value
             elif isinstance(value, _NUMBERS) and (number := as_number(value)) is not None:
                 sizes[path] = number
-            elif (
-                self._with_arrays and type(value) in _ARRAYS and self._note_if_added_to(path, kept)
-            ):
-                sizes[path] = _count_in(value)
         return sizes, lists
-
-    def _note_if_added_to(self, path: str, kept: dict[str, Any]) -> bool:
-        helper_path, _, name = re.sub(r"\[[^.]*]$", "", path).rpartition(".")
-        users = [kept.get(helper_path), *(owner for _, owner in owners(self._run))]
-        if any(name in added_to(type(user)) for user in users):
-            self._arrays[path] = name, users
-        return path in self._arrays
 
     def _spoils_a_score(self, path: str, scores: list[float], activity: str) -> bool:
         if is_meant_to_last(path):
             return False
-        if path in self._arrays:
-            return self._is_a_scored_array(path)
         if path not in self._means:
             return any(_is_among(quotient, scores) for quotient in self._quotients(path))
         mean = self._means[path]
@@ -150,24 +130,17 @@ class RunningTotals:
             and length > self._most(capacity, path)
         )
 
-    def _is_a_scored_array(self, path: str) -> bool:
-        logged = map(as_number, internals.latest_scores(self._run.trainer).values())
-        is_counter = self._grown[path].end in logged
-        # Once may be chance: a first batch that clears it can outdo the whole sanity check.
-        is_lasting = path in self._carried_before
-        return is_lasting and not is_counter and reaches_a_log(*self._arrays[path])
-
     def _quotients(self, path: str) -> Iterator[float]:
         """What a score would be if it were made from this total, where that would be wrong."""
         total = self._grown[path]
         added = total.end - total.start
         is_counter = self._batches > 1 and added == (total.first - total.start) * self._batches
-        if is_counter or _CLOCKS.search(path):
+        if is_counter or is_clock(path):
             return
         others = [
             other
             for name, other in self._grown.items()
-            if name != path and other.end > 0 and not _CLOCKS.search(name)
+            if name != path and other.end > 0 and not is_clock(name)
         ]
         as_kept = _ratios(total.end, self._batches, [other.end for other in others])
         own_parts = [other.end - other.start * other.is_carried for other in others]
@@ -211,15 +184,6 @@ def _ratios(total: float, batches: int, others: list[float]) -> list[float]:
         divisors += [d for s in sums for d in (s, s / 2, s - total, s + total, (s + total) / 2)]
         divisors += [total + s / 2 for s in sums]
     return [total / divisor if divisor > 0 else math.nan for divisor in divisors]
-
-
-def _count_in(array: Any) -> float:
-    """Its sum, or 0 if it can't hold counts."""
-    if isinstance(array, Tensor):
-        is_plain = is_dense(array) and not (array.is_complex() or array.requires_grad)
-    else:
-        is_plain = array.dtype.kind in "iuf"
-    return float(array.sum()) if is_plain and (array >= 0).all() else 0.0
 
 
 def _mean(items: list[Any]) -> float | None:

@@ -14,6 +14,8 @@ from lit_guide.callbacks._support.searching import entries_of, fields_of, is_lib
 _BOOKKEEPING = frozenset(vars(nn.Module())) | {"_hparams", "_hparams_initial", "_trainer"}
 _SCALARS = (str, int, float, bool, type(None))
 _LASTING = re.compile(r"best|lifetime|cumulative|history|so_far|all_time|replay|bank|queue|memory")
+# "runtime" is a clock, and "sentiment" isn't.
+_CLOCKS = re.compile(r"(?<!en)time|elapsed|seconds|duration")
 _DEEPEST = 4
 # A longer container holds data, and walking it would cost as much as the data is long.
 _MOST_ITEMS = 64
@@ -22,6 +24,10 @@ _MOST_ITEMS = 64
 def is_meant_to_last(path: str) -> bool:
     """Whether the name says that this is kept over the whole run."""
     return _LASTING.search(path.lower()) is not None
+
+
+def is_clock(path: str) -> bool:
+    return _CLOCKS.search(path) is not None
 
 
 def owners(run: Run) -> Iterator[tuple[str, Any]]:

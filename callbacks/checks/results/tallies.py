@@ -13,6 +13,7 @@ from lit_guide.callbacks._support.searching import per_class
 _ADDERS = ("add_", "index_add_", "scatter_add_")
 _LOGGERS = ("log", "log_dict")
 _MATHEMATICS = ("torch", "np", "numpy", "math")
+_TRAINING_STEPS = ("training_step", "on_train_batch_start", "on_train_batch_end")
 _MOST_CALLS = 2
 
 
@@ -25,7 +26,8 @@ def reaches_a_log(attribute: str, users: list[Any]) -> bool:
     names = {attribute}
     for _ in range(_MOST_CALLS):
         names |= {one.name for one in definitions if _gives(one, names, _is_return)}
-    return any(_gives(definition, names, _is_log) for definition in definitions)
+    scorers = (one for one in definitions if one.name not in _TRAINING_STEPS)
+    return any(_gives(definition, names, _is_log) for definition in scorers)
 
 
 @per_class

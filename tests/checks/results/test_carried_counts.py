@@ -1,5 +1,6 @@
 """The rule metric-carryover, on scores that are made by hand from counts."""
 
+import runpy
 from functools import partial
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from lit_guide.callbacks._guard.methods import definition_of
 from tests.checks.jobs import Job, assert_named, assert_sound
 
 RULE = "metric-carryover"
@@ -152,14 +154,79 @@ class Overwritten(Job):
         self.log("val_confidence", self.confidence.mean())
 
 
+class ByEpoch(Job):
+    def __init__(self):
+        super().__init__()
+        self.curve = np.zeros(3)
+
+    def validation_step(self, batch, batch_idx):
+        if not self.trainer.sanity_checking:
+            self.curve[self.current_epoch] += self.loss(batch).item()
+
+    def on_validation_epoch_end(self):
+        self.log("val_loss", self.curve[self.current_epoch] / 4)
+
+
+class Ensemble(Overwritten):
+    def validation_step(self, batch, batch_idx):
+        self.confidence[8 * batch_idx : 8 * batch_idx + 8] += self(batch[0]).softmax(1)[:, 0].cpu()
+
+
+class ClearedToEpsilon(ByClass):
+    def clear(self):
+        self.both, self.either = torch.zeros(3), torch.full((3,), 1e-6)
+
+    def trainer_options(self):
+        return {"num_sanity_val_steps": 0}
+
+
 @pytest.mark.parametrize(
     "build",
     [
         partial(NotLogged, "never"),
         partial(OnlyCounted, "never"),
+        partial(ClearedToEpsilon, "end"),
         Overwritten,
+        ByEpoch,
+        Ensemble,
         lambda: Job(Router()),
     ],
 )
 def test_an_array_that_spoils_no_score_may_last(build):
     assert_sound(build)
+
+
+class EditsItsLogs(Job):
+    def __init__(self):
+        super().__init__()
+        self.losses = []
+
+    def validation_step(self, batch, batch_idx):
+        self.losses.append(self.loss(batch))
+
+    def on_validation_epoch_end(self):
+        logs = {"val_loss": torch.stack(self.losses).mean(), "scratch": 0}
+        logs.pop("scratch")
+        self.log_dict(logs)
+
+
+def test_an_edit_of_what_is_made_from_a_list_does_not_pass_for_trimming_it():
+    assert_named(RULE, EditsItsLogs, where="losses")
+
+
+def test_a_comment_at_the_margin_does_not_hide_a_methods_source(tmp_path):
+    (tmp_path / "model.py").write_text("class A:\n    def f(self):\n# old\n        return 1\n")
+    method = runpy.run_path(str(tmp_path / "model.py"))["A"].f
+    assert definition_of(method).name == "f"
+
+
+def test_a_window_behind_a_bare_decorator_is_sound():
+    def decorated(hook):
+        return lambda self: hook(self)
+
+    class Smoothed(EditsItsLogs):
+        @decorated
+        def on_validation_epoch_end(self):
+            self.log("smoothed", torch.stack(self.losses[-20:]).mean())
+
+    assert_sound(Smoothed)
