@@ -42,6 +42,7 @@ def side_pass(
         undo.enter_context(torch.no_grad())
         undo.enter_context(eagerly())
         keep_random_state(undo, root)
+        _spare_cudnn(undo, reach)
         keep_reached(undo, reach)
         for part in dict.fromkeys([root, *reach.modules]):
             keep_module(undo, part)
@@ -55,6 +56,18 @@ def side_pass(
         vars(root).update(dict.fromkeys(_STEPS, _refuse), log=_do_nothing, print=_do_nothing)
         with _Journal(undo, on_operator):
             yield
+
+
+def _spare_cudnn(undo: ExitStack, reach: Reach) -> None:
+    cudnn = torch.backends.cudnn
+    # It would time every algorithm for each shape that only a side pass has.
+    if cudnn.benchmark:
+        undo.callback(setattr, cudnn, "benchmark", True)
+        cudnn.benchmark = False
+    # Its RNNs draw dropout from a generator of their own, which can't be put back.
+    if cudnn.enabled and any(isinstance(m, nn.RNNBase) and m.dropout for m in reach.modules):
+        undo.callback(setattr, cudnn, "enabled", True)
+        cudnn.enabled = False
 
 
 def is_random(operator: Any) -> bool:

@@ -78,7 +78,8 @@ def run_job(build, *guards, guards_last=False, **options):
     callbacks = [*own, *guards] if guards_last else [*guards, *own]
     saves = any(isinstance(callback, pl.callbacks.Checkpoint) for callback in callbacks)
     job.run(quiet_trainer(callbacks=callbacks, **{"enable_checkpointing": saves, **options}))
-    return job, (torch.rand(()).item(), np.random.rand(), random.random())
+    on_gpu = torch.cuda.is_initialized() and torch.rand((), device="cuda").item()
+    return job, (torch.rand(()).item(), np.random.rand(), random.random(), on_gpu)
 
 
 def findings_of(build, **options):

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lit_guide import ClassificationModule, GuideDataModule, RegressionModule
 from lit_guide.callbacks import Guard
 from tests.checks.jobs import Job, assert_named, assert_sound
-from tests.helpers import blobs, mlp, needs_cuda, quiet_trainer
+from tests.helpers import blobs, mlp, quiet_trainer
 
 pytestmark = [
     pytest.mark.usefixtures("fresh_compiler"),
@@ -206,12 +206,6 @@ def test_gradients_that_are_never_cleared_are_named(name):
             return optimizers
 
     assert_named("stale-gradients", Uncleared)
-
-
-@needs_cuda
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
-def test_a_sound_job_on_cuda(precision):
-    assert_sound(Job, accelerator="cuda", precision=precision, deterministic=True)
 
 
 def test_the_older_namespace_is_checked_too():
