@@ -11,17 +11,19 @@ import argparse
 import contextlib
 import io
 import logging
+import time
 import tracemalloc
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 import lightning.pytorch as pl
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from turns import Turns, later_step_ms, mean_and_error, steady_the_machine, take_rounds
+from turns import Clock, Turns, later_step_ms, mean_and_error, steady_the_machine, take_rounds
 
 from lit_guide.callbacks import Guard
 
@@ -89,24 +91,27 @@ class Job(pl.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-def prepare(workload: Workload, callbacks: list[pl.Callback]) -> Callable[[], None]:
+def prepare(
+    workload: Workload, callbacks: list[pl.Callback], accelerator: str = "cpu", **options: Any
+) -> Callable[[], None]:
     torch.manual_seed(0)
 
     def loader(batches: int, shuffle: bool) -> DataLoader:
         size = batches * BATCH_SIZE
         samples = TensorDataset(workload.inputs(size), torch.randint(10, (size,)))
-        return DataLoader(samples, BATCH_SIZE, shuffle=shuffle)
+        return DataLoader(samples, BATCH_SIZE, shuffle=shuffle, pin_memory=accelerator == "cuda")
 
     job, steps = Job(workload.network()), workload.steps_per_epoch
     loaders = loader(steps, shuffle=True), loader(steps // 10, shuffle=False)
     trainer = pl.Trainer(
         max_epochs=workload.epochs,
-        accelerator="cpu",
+        accelerator=accelerator,
         callbacks=callbacks,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
+        **options,
     )
 
     def fit() -> None:
@@ -116,24 +121,39 @@ def prepare(workload: Workload, callbacks: list[pl.Callback]) -> Callable[[], No
     return fit
 
 
-def timings(workload: Workload, rounds: int | None) -> list[list[dict[int, float]]]:
+def timings(
+    workload: Workload,
+    rounds: int | None,
+    pace: Callable[[Turns], pl.Callback] = lambda turns: turns,
+    clock: Clock = time.process_time,
+    ignore: Sequence[str] = (),
+    **options: Any,
+) -> list[list[dict[int, float]]]:
     """Seconds by round and epoch for the plain job, the guarded one and the control."""
 
     def plain(turns: Turns) -> None:
-        prepare(workload, [turns])()
+        prepare(workload, [pace(turns)], **options)()
 
     def guarded(turns: Turns) -> None:
-        guard = Guard()
-        prepare(workload, [turns, guard])()
+        guard = Guard(ignore=ignore)
+        prepare(workload, [pace(turns), guard], **options)()
         problems = [*guard.findings, *guard.failed_checks]
         assert not problems, problems
 
-    return take_rounds([plain, guarded, plain], rounds or workload.rounds)
+    return take_rounds([plain, guarded, plain], rounds or workload.rounds, clock)
 
 
 def extra_time(steps_ms: list[float], plain_ms: list[float]) -> str:
     mean, error = mean_and_error([ms - plain for ms, plain in zip(steps_ms, plain_ms, strict=True)])
     return f"{mean:+.3f} ± {error:.3f} ms ({mean / fmean(plain_ms):+.1%})"
+
+
+def figures(workload: Workload, jobs: list[list[dict[int, float]]]) -> list[str]:
+    """A plain step's time, what the guard and the control add to it, and the guard's start."""
+    steps = [[later_step_ms(s, workload.steps_per_epoch) for s in rounds] for rounds in jobs]
+    start = fmean(s[0] for s in jobs[1]) - fmean(s[0] for s in jobs[0])
+    extra = [extra_time(ms, steps[0]) for ms in steps[1:]]
+    return [f"{fmean(steps[0]):.2f} ms", *extra, f"{start:+.2f} s"]
 
 
 def held_kib(workload: Workload) -> float:
@@ -169,11 +189,8 @@ def main() -> None:
     measured = {name: timings(WORKLOADS[name], arguments.rounds) for name in arguments.workloads}
     for name, jobs in measured.items():
         workload = WORKLOADS[name]
-        steps = [[later_step_ms(s, workload.steps_per_epoch) for s in rounds] for rounds in jobs]
-        plain, extra = fmean(steps[0]), [extra_time(ms, steps[0]) for ms in steps[1:]]
-        start = f"{fmean(s[0] for s in jobs[1]) - fmean(s[0] for s in jobs[0]):+.2f} s"
         held = "" if arguments.quick else f"{held_kib(workload):.0f} KiB"
-        print("|", " | ".join([name, f"{plain:.2f} ms", *extra, start, held]), "|", flush=True)
+        print("|", " | ".join([name, *figures(workload, jobs), held]), "|", flush=True)
 
 
 if __name__ == "__main__":

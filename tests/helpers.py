@@ -13,6 +13,9 @@ from torch.utils.data import TensorDataset
 
 REPOSITORY = Path(__file__).parent.parent
 
+# "cuda" moves every job of one process to a GPU.
+ACCELERATOR = os.environ.get("TEST_ACCELERATOR", "cpu")
+
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 needs_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs an MPS device")
 
@@ -35,9 +38,10 @@ def mlp(features=4, outputs=3, dropout=0.0, seed=0):
 
 
 def quiet_trainer(namespace=pl, **options):
-    """A real Trainer on the CPU that writes and shows nothing unless the test asks for it."""
+    """A real Trainer that writes and shows nothing unless the test asks for it."""
+    has_ranks = options.get("devices", 1) != 1
     defaults = {
-        "accelerator": "cpu",
+        "accelerator": "cpu" if has_ranks else ACCELERATOR,
         "devices": 1,
         "max_epochs": 1,
         "logger": False,
