@@ -16,7 +16,7 @@ from lit_guide.callbacks._guard.attributes import helpers_of
 from lit_guide.callbacks._guard.container_sizes import capacity
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.searching import fields_of, has_fields
-from lit_guide.callbacks.checks.results.score_keepers import kept_values
+from lit_guide.callbacks.checks.results.score_keepers import holder_and_attribute, kept_values
 
 _HOOKS = ("on_train_epoch_start", "on_train_epoch_end", "on_validation_epoch_end")
 _CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict)
@@ -36,8 +36,7 @@ def is_emptied_between_epochs(trainer: Any, path: str) -> bool:
 
 def is_below_its_capacity(run: Run, path: str) -> bool:
     """Whether a method makes room in the container at a length that it has yet to pass."""
-    prefix, _, name = path.rpartition(".")
-    name = name.partition("[")[0]
+    prefix, name = holder_and_attribute(path)
     users = [("", run.module), *helpers_of(run.trainer)]
     known = [*users, *kept_values(run)]
     # The census may have come by another way, as through a dataset. Then the name must do.

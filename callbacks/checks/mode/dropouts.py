@@ -121,9 +121,9 @@ class DropoutFinder:
     def _see_comparison(self, operation: Operation) -> None:
         sides = operation.args[:2]
         for side in sides:
-            found, storage = self._clean_inputs.get(_address(side), (None, None))
-            if found is None or storage is None:
+            if (clean := self._clean_inputs.get(_address(side))) is None:
                 continue
+            found, storage = clean
             if found.on_inputs:
                 found.comparisons += 1
             # Once a tensor is gone, its address is soon another's.

@@ -1,7 +1,6 @@
 """Arrays of counts, such as a confusion matrix, that go uncleared from evaluation to evaluation."""
 
 import math
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +15,7 @@ from lit_guide.callbacks.checks.data.structure import dataset_of, length
 from lit_guide.callbacks.checks.memory.census import loaders_in
 from lit_guide.callbacks.checks.results.monitors import as_number
 from lit_guide.callbacks.checks.results.score_keepers import (
+    holder_and_attribute,
     is_clock,
     is_meant_to_last,
     kept_values,
@@ -79,11 +79,12 @@ class CarriedArrays:
     def _find(self) -> dict[str, _Counts]:
         # Most jobs' code adds to no attribute, and then nothing is read from a device.
         kept, found = dict(kept_values(self._run)), {}
+        roots = [owner for _, owner in owners(self._run)]
         for path, value in kept.items():
             if type(value) not in (Tensor, np.ndarray) or is_meant_to_last(path) or is_clock(path):
                 continue
-            helper_path, _, name = re.sub(r"\[[^.]*]$", "", path).rpartition(".")
-            users = [kept.get(helper_path), *(owner for _, owner in owners(self._run))]
+            helper_path, name = holder_and_attribute(path)
+            users = [kept.get(helper_path), *roots]
             is_added_to = any(name in added_to(type(user)) for user in users)
             if is_added_to and (cells := _cells_of(value)) is not None:
                 found[path] = _Counts(cells, name, users)

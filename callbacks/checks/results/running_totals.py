@@ -17,6 +17,7 @@ from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.results.monitors import as_number
 from lit_guide.callbacks.checks.results.score_keepers import (
+    holder_and_attribute,
     is_clock,
     is_meant_to_last,
     kept_values,
@@ -157,10 +158,10 @@ class RunningTotals:
 
     def _most(self, size: Callable[[Any, str, list[Any]], float], path: str) -> float:
         """A size that the code gives the owner's attribute, or the list inside a helper object."""
-        helper_path, _, name = path.rpartition(".")
+        helper_path, name = holder_and_attribute(path)
         places = [self._holder(path)]
         if (helper := dict(kept_values(self._run)).get(helper_path)) is not None:
-            places.append((helper, name.partition("[")[0]))
+            places.append((helper, name))
         users = [owner for _, owner in owners(self._run)]
         return max(size(holder, attribute, users) for holder, attribute in places)
 

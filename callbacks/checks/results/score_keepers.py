@@ -30,6 +30,12 @@ def is_clock(path: str) -> bool:
     return _CLOCKS.search(path) is not None
 
 
+def holder_and_attribute(path: str) -> tuple[str, str]:
+    """Splits "meter.counts['val']" into "meter" and "counts"."""
+    holder, _, name = path.rpartition(".")
+    return holder, name.partition("[")[0]
+
+
 def owners(run: Run) -> Iterator[tuple[str, Any]]:
     """The module and the user's callbacks, each with the prefix of its attributes' paths."""
     yield "", run.module
