@@ -33,6 +33,11 @@ class _Cause(NamedTuple):
     is_certain: bool = False
 
 
+class _Rates(NamedTuple):
+    first: float
+    top: float
+
+
 _CLEARED = _Cause(
     "Their gradients were gone when the optimizer stepped",
     "call zero_grad() before the backward pass or after the step, not between them.",
@@ -90,16 +95,10 @@ class WeightsNotUpdating(LedgerCheck):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._first_rates: dict[int, float] = {}
-        self._top_rates: dict[Entry, float] = {}
+        self._rates: dict[Entry, _Rates] = {}
         self._fingerprints: dict[Tensor, Tensor] = {}
         self._still_since = (0, 0)
         self._had_gradient_while_still = False
-
-    @override
-    def on_train_start(self) -> None:
-        for optimizer in self.run.trainer.optimizers:
-            self._first_rates |= {id(group): _rate(group) for group in optimizer.param_groups}
 
     @override
     def on_after_backward(self) -> None:
@@ -112,8 +111,8 @@ class WeightsNotUpdating(LedgerCheck):
         if still := [entry for entry in self.ledger.entries.values() if not entry.has_changed]:
             groups = self.ledger.groups()
             # Frozen ones too: `toggle_optimizer` freezes a network whenever it isn't its turn.
-            self._top_rates = {
-                entry: self._top_rate(entry, groups[entry.parameter][1])
+            self._rates = {
+                entry: self._rates_so_far(entry, groups[entry.parameter][1])
                 for entry in still
                 if entry.parameter in groups
             }
@@ -160,7 +159,7 @@ class WeightsNotUpdating(LedgerCheck):
                 continue
             optimizer, group = groups[entry.parameter]
             cause = self._cause(entry, optimizer, group)
-            has_risen = _rate(group) > self._first_rates.get(id(group), _rate(group))
+            has_risen = _rate(group) > self._rates_so_far(entry, group).first
             is_warming_up = has_risen and not cause.is_certain and cause is not _CLEARED
             if is_warming_up or self.ledger.steps - entry.since < fewest:
                 continue
@@ -175,8 +174,11 @@ class WeightsNotUpdating(LedgerCheck):
     def _is_still(self) -> bool:
         return bool(self._fingerprints) and self.ledger.epochs > self._still_since[0]
 
-    def _top_rate(self, entry: Entry, group: dict[str, Any]) -> float:
-        return max(self._top_rates.get(entry, 0), _rate(group))
+    def _rates_so_far(self, entry: Entry, group: dict[str, Any]) -> _Rates:
+        """Since it became trainable, as a part that joins late may have a warm-up of its own."""
+        now = _rate(group)
+        first, top = self._rates.get(entry, (now, now))
+        return _Rates(first, max(top, now))
 
     def _cause(self, entry: Entry, optimizer: Optimizer, group: dict[str, Any]) -> _Cause:
         name = optimizer_name(optimizer, self.run.trainer.optimizers)
@@ -185,7 +187,7 @@ class WeightsNotUpdating(LedgerCheck):
             if self.run.scaler:
                 fix = f"check that the loss scaler doesn't skip every step, and {fix}"
             return _Cause(f"{name[0].upper()}{name[1:]} never stepped", fix, is_certain=True)
-        rate = self._top_rate(entry, group)
+        rate = self._rates_so_far(entry, group).top
         if group.get("lr") is not None and rate == 0:
             fix = (
                 "set a rate above 0, or advance the warm-up. To freeze, use requires_grad_(False)."

@@ -146,6 +146,14 @@ def test_a_run_that_ends_within_its_warm_up_is_quiet():
     assert_sound(SOUND["warm-up from zero"], max_epochs=1)
 
 
+def test_a_run_that_ends_within_a_late_parts_own_warm_up_is_quiet():
+    def on_train_epoch_start(self):
+        self.net[0].requires_grad_(self.current_epoch == 2)
+
+    restarts = scheduled([1, 1, 0, 0.2].__getitem__)
+    assert_sound(varied(restarts, on_train_epoch_start=on_train_epoch_start))
+
+
 def test_weights_that_hold_nan_are_left_to_non_finite():
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
