@@ -156,7 +156,9 @@ def _are_episodes(reading: Pass, unchanged: set[str]) -> bool:
 
 def _may_label_a_set(row: np.ndarray) -> bool:
     """Unlike a full mask, or the one-hot label of a single example."""
-    return not is_continuous(row) and len(np.unique(row)) > 1 and bool(np.count_nonzero(row) > 1)
+    # Two ways with one shot each look like the one-hot label of class 1. Sorted sets start at 0.
+    has_several = bool(np.count_nonzero(row) > 1) or row.tolist() == [0, 1]
+    return has_several and not is_continuous(row) and len(np.unique(row)) > 1
 
 
 def _changed_paths(earlier: Pass, reading: Pass) -> set[str]:

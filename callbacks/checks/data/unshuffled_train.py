@@ -93,10 +93,13 @@ def _is_sequential(loader: Any) -> bool:
 def _has_same_order(first: Pass, second: Pass) -> bool:
     """Augmentation changes the inputs, so one tensor that varies and comes again is enough."""
     batches = slice(min(len(first.ordered), len(second.ordered)))
-    pairs = [(first.sequence(p, batches), second.sequence(p, batches)) for p in first.forms]
-    repeated = [before for before, now in pairs if np.array_equal(before, now)]
-    is_one_class = len(set(first.labels)) == 1 or not second.is_complete
-    return not pairs or any(is_one_class or len(np.unique(same)) > 1 for same in repeated)
+    repeated = [
+        first.sequence(path)
+        for path in first.forms
+        if np.array_equal(first.sequence(path, batches), second.sequence(path, batches))
+    ]
+    is_one_class = len(set(first.labels)) == 1
+    return not first.forms or any(is_one_class or len(np.unique(same)) > 1 for same in repeated)
 
 
 def _stored_labels(loader: Any) -> np.ndarray:

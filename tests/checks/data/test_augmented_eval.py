@@ -89,12 +89,20 @@ def test_a_large_shuffled_set_and_a_single_validation_are_named():
     "labels",
     [
         [torch.arange(3)],
+        [torch.arange(2)],
         [torch.tensor([0, 0, 1, 1])],
         [torch.eye(5)],
         [torch.eye(5).long()],
         [torch.arange(5), torch.arange(5) < 1, torch.tensor(5)],
     ],
-    ids=["numbers", "two classes", "one-hot floats", "one-hot integers", "flags beside them"],
+    ids=[
+        "numbers",
+        "one shot",
+        "two classes",
+        "one-hot floats",
+        "one-hot integers",
+        "flags beside them",
+    ],
 )
 def test_few_shot_episodes_that_are_drawn_anew_are_a_hint(labels):
     class Episodes(Noisy):
@@ -109,7 +117,9 @@ def test_few_shot_episodes_that_are_drawn_anew_are_a_hint(labels):
     assert RULE in rules_of(assert_sound(build))
 
 
-@pytest.mark.parametrize("constant", [[1, 1, 1], [1, 0, 0]], ids=["mask", "one-hot label"])
+@pytest.mark.parametrize(
+    "constant", [[1, 1, 1], [1, 0, 0], [1, 0]], ids=["mask", "one-hot label", "one of two"]
+)
 def test_noise_beside_a_constant_vector_is_no_episode(constant):
     class Beside(Noisy):
         def __getitem__(self, index):

@@ -49,6 +49,18 @@ def test_an_order_of_the_users_own_is_sound(train):
     assert RULE not in rules_of(assert_sound(job(train)))
 
 
+def test_episodes_that_are_drawn_at_each_read_have_no_order():
+    class Episodes(Noisy):
+        def __getitem__(self, index):
+            return self.inputs[torch.randperm(64)[:3]], torch.arange(3)
+
+    class FewShot(Job):
+        def training_step(self, batch, batch_idx):
+            return self.loss([part.flatten(0, 1) for part in batch])
+
+    assert RULE not in rules_of(assert_sound(job(lambda: loader(Episodes()), base=FewShot)))
+
+
 def test_a_dataset_that_is_shuffled_by_hand_is_sound():
     class Shuffles(Job):
         def on_train_epoch_end(self):
