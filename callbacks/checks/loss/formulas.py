@@ -19,10 +19,10 @@ from lit_guide.callbacks.checks.loss.scores import (
     kind_of,
 )
 
-_LOGARITHMS = frozenset({"log", "log2", "log10"})
+LOGARITHMS = frozenset({"log", "log2", "log10"})
 _TAKE_LOGITS = frozenset({"log_softmax", "logsumexp", "log_sigmoid", "softmax", "sigmoid"})
 _PICKS = frozenset({"gather", "take_along_dim", "__getitem__", "mul", "__mul__", "__rmul__"})
-FORMULA_STEPS = _LOGARITHMS | _TAKE_LOGITS | _PICKS
+FORMULA_STEPS = LOGARITHMS | _TAKE_LOGITS | _PICKS
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def suspect_in(operation: Operation) -> Suspect | None:
     if not is_dense(scores) or not scores.is_floating_point() or not scores.numel():
         return None
     source = graph.name_of(graph.origin(scores.grad_fn))
-    if name in _LOGARITHMS:
+    if name in LOGARITHMS:
         source = graph.name_of(graph.origin(scores.grad_fn, through_arithmetic=True))
         is_clamped = graph.name_of(scores.grad_fn).startswith("Clamp")
         if source in ("LogSoftmax", "LogSigmoid") and (is_clamped or scores.min() < 0):

@@ -12,7 +12,7 @@ from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.loss import graph
 from lit_guide.callbacks.checks.loss.calls import OutermostCalls
-from lit_guide.callbacks.checks.loss.formulas import FORMULA_STEPS, Suspect, suspect_in
+from lit_guide.callbacks.checks.loss.formulas import FORMULA_STEPS, LOGARITHMS, Suspect, suspect_in
 from lit_guide.callbacks.checks.loss.repeats import repeat
 from lit_guide.callbacks.checks.loss.scores import (
     LOG_PROBABILITIES,
@@ -43,6 +43,8 @@ _FIXES = {
     (LOGITS, LOG_PROBABILITIES): "apply log_softmax first, or use cross_entropy.",
     (PROBABILITIES, LOG_PROBABILITIES): "use log_softmax in place of softmax.",
 }
+# A logarithm also serves to regress a positive quantity, such as a price or a variance.
+_FIX_FOR_A_LOGARITHM = "apply softmax or sigmoid first, or softplus if the output is a quantity."
 _MOST_SUSPECTS = 16
 
 
@@ -197,5 +199,5 @@ class LossInput(Check):
             line,
             f"{name} got {got} where it expects {expected}, at {line}, at step {self.run.step}.\n"
             "The loss is not the intended one, so the model learns slowly or the wrong thing.",
-            _FIXES[got, expected],
+            _FIX_FOR_A_LOGARITHM if name in LOGARITHMS and got == LOGITS else _FIXES[got, expected],
         )

@@ -104,6 +104,14 @@ def test_sound_losses_that_look_alike_are_quiet(case):
     assert_sound(lambda: Scored(SOUND[case]), max_epochs=1)
 
 
+def test_the_logarithm_of_a_raw_output_gets_a_fix_that_suits_regression_too():
+    def in_log_space(positive):
+        return lambda: Scored(lambda s, y: F.mse_loss(positive(s).log(), soft(y).log()))
+
+    assert "softplus" in assert_named(RULE, in_log_space(lambda s: s), max_epochs=1).fix
+    assert_sound(in_log_space(F.softplus), max_epochs=1)
+
+
 def test_a_softmax_that_is_switched_on_late_is_named():
     class Late(Scored):
         def forward(self, inputs):
