@@ -22,6 +22,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from lit_guide.callbacks._guard.nests import is_dense
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.data.fingerprints import (
     Leaf,
@@ -171,18 +172,24 @@ def stored_inputs(dataset: Any) -> Any:
     tables = [array for array in stored_arrays(dataset).values() if array.ndim > 1]
     if len(tables) < 2 or type(dataset) is TensorDataset:
         return tables[0] if tables else None
-    if any(table.ndim < 3 for table in tables):
+    # Beside anything but masks, the widest table may be a calendar or a mesh that samples share.
+    if not all(_is_a_picture(table) for table in tables):
         return None
-    images, *masks = sorted(tables, key=_likeness_to_images, reverse=True)
-    fit = all(set(mask.shape) <= {1, *images.shape} for mask in masks)
-    return images if fit and _likeness_to_images(images) > _likeness_to_images(masks[0]) else None
+    images = [table for table in tables if _levels(table) > _MOST_CLASSES]
+    if len(images) != 1:
+        return None
+    fit = all(set(table.shape) <= {1, *images[0].shape} for table in tables)
+    return images[0] if fit else None
 
 
-def _likeness_to_images(table: Any) -> tuple[bool, bool, int]:
-    """Masks have few values, and beside images of bytes, floats are heatmaps or depths."""
+def _is_a_picture(table: Any) -> bool:
+    is_readable = isinstance(table, np.ndarray) or is_dense(table)
+    return is_readable and sum(size > 1 for size in table.shape[1:]) > 1
+
+
+def _levels(table: Any) -> int:
     first = next(tables_in(table[:4]), None)
-    levels = len(np.unique(leaf_of(first[1]).values)) if first else 0
-    return levels > _MOST_CLASSES, "uint8" in str(table.dtype), int(np.prod(table.shape[1:]))
+    return len(np.unique(leaf_of(first[1]).values)) if first else 0
 
 
 def stored_rows(dataset: Any, indices: np.ndarray | None = None) -> Leaf | None:

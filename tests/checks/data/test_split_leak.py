@@ -268,19 +268,19 @@ def test_oversampling_before_the_split_is_named_behind_augmentation():
     assert_named(RULE, split(train, TensorDataset(*DATA[rows[64:]])))
 
 
-IMAGES = torch.randn(96, 2, 2, 1, generator=torch.Generator().manual_seed(0))
+IMAGES = torch.randn(96, 4, 4, 3, generator=torch.Generator().manual_seed(0))
 
 
 class Segments(Dataset):
     def __init__(self, rows, jitter):
-        self.masks, self.images, self.jitter = (IMAGES[rows, 0] > 0).float(), IMAGES[rows], jitter
+        self.masks, self.images, self.jitter = IMAGES[rows, :, :, 0] > 0, IMAGES[rows], jitter
 
     def __len__(self):
         return len(self.images)
 
     def __getitem__(self, index):
-        image = self.images[index].flatten()
-        label = self.masks[index].sum().long()
+        image = self.images[index].flatten()[:4]
+        label = self.masks[index].sum() % 3
         return image + 0.1 * torch.randn(4) if self.jitter else image, label
 
 
@@ -290,3 +290,24 @@ def test_augmented_images_that_are_stored_beside_their_masks_are_named():
 
     assert "About 50%" in assert_named(RULE, build(48)).message
     assert_sound(build(64))
+
+
+class Series(Segments):
+    """Each sample's values, beside a wider table that the step doesn't need."""
+
+    def __init__(self, rows, beside):
+        self.images, self.beside = IMAGES[rows, 0, :, 1:2], beside
+
+    def __getitem__(self, index):
+        return self.images[index].flatten(), index % 3
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [IMAGES[:48, :, :, 0].repeat(2, 1, 1), IMAGES[:, :, :, 0].relu().to_sparse()],
+    ids=["a calendar that samples share", "a sparse adjacency"],
+)
+def test_a_wider_table_beside_the_inputs_is_not_taken_for_them(beside):
+    rows = torch.arange(96)
+    train, val = (Series(part, beside.index_select(0, part)) for part in rows.split(64))
+    assert_sound(split(train, val))
