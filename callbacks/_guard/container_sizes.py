@@ -63,6 +63,8 @@ class _Use:
                 self.derived |= names
                 if self._is_part(node.value):
                     self.aliases |= names
+            elif isinstance(node, ast.For | ast.comprehension) and self._is_in(node.iter):
+                self.derived |= {one.id for one in ast.walk(node.target) if type(one) is ast.Name}
 
     def window(self) -> float:
         if not self.nodes:

@@ -28,4 +28,6 @@ def definition_of(method: FunctionType) -> ast.FunctionDef | None:
     except (OSError, SyntaxError, TypeError):
         return None
     definition = tree.body[0] if tree.body else None
-    return definition if isinstance(definition, ast.FunctionDef) else None
+    # If the file was edited since its import, another method may stand on that line.
+    is_it = isinstance(definition, ast.FunctionDef) and definition.name == method.__code__.co_name
+    return definition if is_it else None

@@ -11,7 +11,7 @@ from torch import Tensor
 from lit_guide.callbacks._guard.nests import is_dense
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support import internals
-from lit_guide.callbacks.checks.data.structure import dataset_of, length
+from lit_guide.callbacks.checks.data.structure import dataset_of, length, parts_of
 from lit_guide.callbacks.checks.memory.census import loaders_in
 from lit_guide.callbacks.checks.results.monitors import as_number
 from lit_guide.callbacks.checks.results.score_keepers import (
@@ -30,10 +30,9 @@ _COUNTING = (torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.floa
 
 @dataclass
 class _Counts:
-    """A copy of an array, its attribute's name, and the objects whose code may use it."""
+    """A copy of an array, and the objects whose code may use it."""
 
     cells: np.ndarray
-    name: str
     users: list[Any]
 
 
@@ -49,13 +48,13 @@ class CarriedArrays:
         self._carried_before: set[str] = set()
         self._batches = 0
 
-    def before_batch(self) -> None:
+    def before_batch(self, batch_idx: int) -> None:
         if not self._batches:
             self._start = self._find()
             for path, counts in self._start.items():
                 self._initial.setdefault(path, counts.cells)
-        elif self._batches == 1:
-            # The first batch may clear it.
+        elif batch_idx <= 1:
+            # Each loader's first batch may clear it.
             self._start = {path: self._start[path] for path in self._grown()}
         self._batches += 1
 
@@ -70,7 +69,7 @@ class CarriedArrays:
         found = [
             path
             for path, counts in self._carried.items()
-            if path in self._carried_before and self._spoils_a_score(counts)
+            if path in self._carried_before and self._spoils_a_score(path, counts)
         ]
         self._carried_before = set(self._carried)
         self._start, self._carried, self._batches = {}, {}, 0
@@ -87,7 +86,7 @@ class CarriedArrays:
             users = [kept.get(helper_path), *roots]
             is_added_to = any(name in added_to(type(user)) for user in users)
             if is_added_to and (cells := _cells_of(value)) is not None:
-                found[path] = _Counts(cells, name, users)
+                found[path] = _Counts(cells, users)
         return found
 
     def _grown(self) -> dict[str, _Counts]:
@@ -105,13 +104,15 @@ class CarriedArrays:
         start = self._start[path].cells
         return bool(((start > self._initial[path]) & (now > start)).any())
 
-    def _spoils_a_score(self, counts: _Counts) -> bool:
+    def _spoils_a_score(self, path: str, counts: _Counts) -> bool:
         trainer = self._run.trainer
         loaders = loaders_in(getattr(trainer, f"{self._run.eval_split}_dataloaders"))
         # One with a row for each sample is a record, as of hard examples or an ensemble's votes.
-        is_record = any(length(dataset_of(loader)) == len(counts.cells) for loader in loaders)
+        inner = (part.dataset for loader in loaders for part in parts_of(loader))
+        is_record = len(counts.cells) in map(length, (*map(dataset_of, loaders), *inner))
         is_counter = counts.cells.sum() in map(as_number, internals.latest_scores(trainer).values())
-        return not (is_record or is_counter) and reaches_a_log(counts.name, counts.users)
+        stage = "test" if self._run.eval_split == "test" else "validation"
+        return not (is_record or is_counter) and reaches_a_log(path, counts.users, stage)
 
 
 def _cells_of(array: Any) -> np.ndarray | None:

@@ -61,7 +61,8 @@ class MetricCarryover(Check):
         "cumulative" or "history". A hand-written total is found only when a logged score is its
         mean, precision, IoU, Dice or F1, and a list when a score is its mean or the epoch's closing
         hook reads all of it. An array of counts is found only in evaluations of several batches,
-        the second time that it is carried over, if the source shows that it is added to and logged.
+        the second time that it is carried over, if the source shows that it is added to, and that
+        this stage's hooks log it. It warns even if that log call is in a branch for another stage.
         None is followed from one loader to the next. A list that your code slices or trims
         passes for a window until it outgrows that size, or for good if the size can't be read. It
         warns of a window that a library takes, such as pandas' `rolling`, while it fills. It misses
@@ -119,7 +120,7 @@ class MetricCarryover(Check):
     @override
     def on_eval_batch_start(self, batch: Any, batch_idx: int, loader: int) -> None:
         self._evaluation.before_batch()
-        self._arrays.before_batch()
+        self._arrays.before_batch(batch_idx)
 
     @override
     def on_eval_epoch_end(self) -> None:

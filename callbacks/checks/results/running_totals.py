@@ -4,6 +4,7 @@ import dis
 import inspect
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import combinations
@@ -27,6 +28,8 @@ from lit_guide.callbacks.checks.results.score_keepers import (
 _CLOSING_HOOKS = {"training": "on_train_epoch_end", "testing": "on_test_epoch_end"}
 _EDITS = ("clear", "append", "extend", "pop")
 _MOST_COUNTS = 6
+# A count that was still zero in the first epoch looks cleared, and its formulas aren't tried.
+_MOST_MISFITS = 1
 _NUMBERS = (int, float, np.number, Tensor)
 
 
@@ -55,6 +58,8 @@ class RunningTotals:
         self._first: dict[str, float] = {}
         self._grown: dict[str, Growth] = {}
         self._means: dict[str, float | None] = {}
+        # How often none of a total's quotients has fitted a score.
+        self._misfits: Counter[str] = Counter()
         self._batches = 0
 
     def before_batch(self) -> None:
@@ -118,7 +123,7 @@ class RunningTotals:
         if is_meant_to_last(path):
             return False
         if path not in self._means:
-            return any(_is_among(quotient, scores) for quotient in self._quotients(path))
+            return self._has_a_logged_quotient(path, scores)
         mean = self._means[path]
         length = self._grown[path].end
         if mean is not None and _is_among(mean, scores):
@@ -131,8 +136,19 @@ class RunningTotals:
             and length > self._most(capacity, path)
         )
 
-    def _quotients(self, path: str) -> Iterator[float]:
-        """What a score would be if it were made from this total, where that would be wrong."""
+    def _has_a_logged_quotient(self, path: str, scores: list[float]) -> bool:
+        """In a long run one fits by chance, so after misfits it takes a second fit."""
+        quotients = list(self._quotients(path))
+        fits = [(kept, right) for kept, right in quotients if _is_among(kept, scores)]
+        is_trusted = self._misfits[path] <= _MOST_MISFITS
+        if fits:
+            self._misfits[path] = min(self._misfits[path], _MOST_MISFITS)
+        elif quotients and scores:
+            self._misfits[path] += 1
+        return is_trusted and any(not math.isclose(*pair, rel_tol=1e-4) for pair in fits)
+
+    def _quotients(self, path: str) -> Iterator[tuple[float, float]]:
+        """What a score would be if it were made from this total, and what it should be."""
         total = self._grown[path]
         added = total.end - total.start
         is_counter = self._batches > 1 and added == (total.first - total.start) * self._batches
@@ -143,11 +159,12 @@ class RunningTotals:
             for name, other in self._grown.items()
             if name != path and other.end > 0 and not is_clock(name)
         ]
-        as_kept = _ratios(total.end, self._batches, [other.end for other in others])
-        own_parts = [other.end - other.start * other.is_carried for other in others]
-        for kept, right in zip(as_kept, _ratios(added, self._batches, own_parts), strict=True):
-            if not math.isclose(kept, right, rel_tol=1e-4):
-                yield kept
+        # A count of rare events may stand still in the first batch.
+        carried = [other for other in others if 0 < other.start <= other.first]
+        fresh = [self._batches, *(other.end for other in others if other not in carried)]
+        as_kept = _ratios(total.end, fresh, [other.end for other in carried])
+        own_parts = [other.end - other.start for other in carried]
+        yield from zip(as_kept, _ratios(added, fresh, own_parts), strict=True)
 
     def _holder(self, path: str) -> tuple[Any, str]:
         prefix, owner = max(
@@ -176,9 +193,9 @@ class RunningTotals:
         )
 
 
-def _ratios(total: float, batches: int, others: list[float]) -> list[float]:
-    """Its means, and the scores that are made of a few counts: precision, IoU, Dice and F1."""
-    divisors = [batches, *others]
+def _ratios(total: float, fresh: list[float], others: list[float]) -> list[float]:
+    """Its means, and its precision, IoU, Dice and F1 with other counts that are carried too."""
+    divisors = [*fresh, *others]
     # Among many totals, some formula would fit by chance.
     if len(others) <= _MOST_COUNTS:
         sums = [*others, *map(sum, combinations(others, 2))]

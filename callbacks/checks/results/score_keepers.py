@@ -32,8 +32,8 @@ def is_clock(path: str) -> bool:
 
 def holder_and_attribute(path: str) -> tuple[str, str]:
     """Splits "meter.counts['val']" into "meter" and "counts"."""
-    holder, _, name = path.rpartition(".")
-    return holder, name.partition("[")[0]
+    holder, _, name = re.sub(r"(\[[^\[\]]*\])+$", "", path).rpartition(".")
+    return holder, name
 
 
 def owners(run: Run) -> Iterator[tuple[str, Any]]:

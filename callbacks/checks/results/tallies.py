@@ -4,30 +4,34 @@ No formula could be guessed from an array's sum, as it can for a single total.
 """
 
 import ast
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from lit_guide.callbacks._guard.methods import definition_of, own_methods
 from lit_guide.callbacks._support.searching import per_class
+from lit_guide.callbacks.checks.results.score_keepers import holder_and_attribute
 
 _ADDERS = ("add_", "index_add_", "scatter_add_")
 _LOGGERS = ("log", "log_dict")
 _MATHEMATICS = ("torch", "np", "numpy", "math")
-_TRAINING_STEPS = ("training_step", "on_train_batch_start", "on_train_batch_end")
 _MOST_CALLS = 2
 
 
-def reaches_a_log(attribute: str, users: list[Any]) -> bool:
-    """Whether one of these objects logs what is made from the attribute, by any of them."""
+def reaches_a_log(path: str, users: list[Any], stage: str) -> bool:
+    """Whether a hook of the stage, "validation" or "test", logs what is made from this array."""
     # Of a method that is overridden, the subclass's counts.
     by_user = ({m.__name__: m for m in reversed(own_methods(type(user)))} for user in users)
     found = (definition_of(method) for methods in by_user for method in methods.values())
     definitions = [definition for definition in found if definition is not None]
-    names = {attribute}
+    helper_path, attribute = holder_and_attribute(path)
+    names, holders = {attribute}, {"", *re.findall(r"\w+", helper_path)}
+    scorers = [one for one in definitions if re.match(f"on_{stage}_|{stage}_step", one.name)]
     for _ in range(_MOST_CALLS):
-        names |= {one.name for one in definitions if _gives(one, names, _is_return)}
-    scorers = (one for one in definitions if one.name not in _TRAINING_STEPS)
-    return any(_gives(definition, names, _is_log) for definition in scorers)
+        names |= {one.name for one in definitions if _gives(one, names, holders, _is_return)}
+        called = {getattr(node, "attr", None) for one in scorers for node in ast.walk(one)}
+        scorers = [one for one in definitions if one in scorers or one.name in called]
+    return any(_gives(definition, names, holders, _is_log) for definition in scorers)
 
 
 @per_class
@@ -59,13 +63,17 @@ def _attribute_of(target: ast.expr) -> str:
     return target.attr if isinstance(target, ast.Attribute) else ""
 
 
-def _gives(definition: ast.AST, names: set[str], is_exit: Callable[[ast.AST], bool]) -> bool:
-    """Whether something that is made from these attributes leaves the method in this way."""
+def _gives(
+    definition: ast.AST, names: set[str], holders: set[str], is_exit: Callable[[ast.AST], bool]
+) -> bool:
+    """Whether something that is made from these holders' attributes leaves the method this way."""
     made: set[str] = set()
 
     def is_made_from_them(node: ast.AST) -> bool:
         return any(
-            getattr(part, "attr", None) in names or getattr(part, "id", None) in made
+            part.attr in names and _attribute_of(part.value) in holders
+            if isinstance(part, ast.Attribute)
+            else getattr(part, "id", None) in made
             for part in ast.walk(node)
         )
 

@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, Subset
+from torchmetrics import MeanMetric
 
 from lit_guide.callbacks._guard.methods import definition_of
 from tests.checks.jobs import Job, assert_named, assert_sound
+from tests.helpers import blobs
 
 RULE = "metric-carryover"
 
@@ -86,6 +89,17 @@ class ByClass(Counting):
         self.log("val_iou", self.mean_iou())
 
 
+class ByThreshold(Counting):
+    def clear(self):
+        self.tables = {0.5: torch.zeros(3)}
+
+    def count(self, guesses, labels):
+        self.tables[0.5] += torch.bincount(guesses.cpu(), minlength=3)
+
+    def report(self):
+        self.log("val_share", self.tables[0.5][0] / self.tables[0.5].sum())
+
+
 class F1(Counting):
     def clear(self):
         self.hits = self.alarms = self.misses = 0
@@ -104,8 +118,17 @@ class Precision(F1):
         self.log("val_precision", self.hits / (self.hits + self.alarms + 1e-9))
 
 
+class RareAlarms(Precision):
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        self.alarms += batch_idx > 0
+
+    def count(self, guesses, labels):
+        self.hits += int(labels.sum()) + self.current_epoch
+
+
 KINDS = {ConfusionBuffer: "table", InAHelper: "evaluator.table", ByClass: "either"}
-KINDS |= {F1: "hits", Precision: "hits"}
+KINDS |= {F1: "hits", Precision: "hits", RareAlarms: "hits", ByThreshold: "tables[0.5]"}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -172,6 +195,56 @@ class Ensemble(Overwritten):
         self.confidence[8 * batch_idx : 8 * batch_idx + 8] += self(batch[0]).softmax(1)[:, 0].cpu()
 
 
+class EnsembleOnASubset(Ensemble):
+    def __init__(self):
+        super().__init__()
+        self.confidence = torch.zeros(48)
+
+    def val_dataloader(self):
+        return DataLoader(Subset(blobs(48, seed=1), range(32)), batch_size=8)
+
+
+class LoggedInTestOnly(ConfusionBuffer):
+    def on_validation_epoch_end(self):
+        pass
+
+    def on_test_start(self):
+        self.clear()
+
+    def on_test_epoch_end(self):
+        self.report()
+
+
+class BesideAMetricWithTheSameMethod(InAHelper):
+    def __init__(self):
+        super().__init__("never")
+        self.mean = MeanMetric()
+        self.mean.scores = self.mean.compute
+
+    def report(self):
+        self.mean.update(0.5)
+        self.log("val_mean", self.mean.scores())
+        self.mean.reset()
+
+
+class ClearedAsEachLoaderBegins(Job):
+    def __init__(self):
+        super().__init__()
+        self.guesses = {0: torch.zeros(3), 1: torch.zeros(3)}
+
+    def val_dataloader(self):
+        return [DataLoader(blobs(32, seed=seed), batch_size=8) for seed in (1, 2)]
+
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        if batch_idx == 0:
+            self.guesses[dataloader_idx].zero_()
+        self.guesses[dataloader_idx] += torch.bincount(batch[1].cpu(), minlength=3)
+        self.guesses[dataloader_idx] += self.current_epoch
+
+    def on_validation_epoch_end(self):
+        self.log("val_share", self.guesses[1][0] / self.guesses[1].sum())
+
+
 class ClearedToEpsilon(ByClass):
     def clear(self):
         self.both, self.either = torch.zeros(3), torch.full((3,), 1e-6)
@@ -189,11 +262,47 @@ class ClearedToEpsilon(ByClass):
         Overwritten,
         ByEpoch,
         Ensemble,
+        EnsembleOnASubset,
+        partial(LoggedInTestOnly, "never"),
+        BesideAMetricWithTheSameMethod,
+        ClearedAsEachLoaderBegins,
         lambda: Job(Router()),
     ],
 )
 def test_an_array_that_spoils_no_score_may_last(build):
     assert_sound(build)
+
+
+class CountsSamples(Job):
+    """`scores` has one for each epoch, in which `seen` grows by 60 and `hits` reaches 21."""
+
+    def __init__(self, scores):
+        super().__init__()
+        self.scores, self.seen, self.hits = scores, 0, 0
+
+    def train_dataloader(self):
+        return DataLoader(blobs(60), batch_size=8, shuffle=True)
+
+    def training_step(self, batch, batch_idx):
+        self.seen += len(batch[0])
+        self.hits += batch_idx % 7
+        return self.loss(batch)
+
+    def on_train_epoch_end(self):
+        self.log("score", self.scores[self.current_epoch])
+        self.hits = 0
+
+
+def test_a_counter_is_not_paired_with_counts_that_are_cleared():
+    assert_sound(partial(CountsSamples, [0.5, 120 / (120 + 21), 0.5]))
+
+
+def test_a_score_that_fits_a_counter_once_in_a_long_run_is_chance():
+    assert_sound(partial(CountsSamples, [0.5, 0.5, 0.5, 240 / 21, 0.5, 360 / 21]), max_epochs=6)
+
+
+def test_a_total_that_is_logged_only_from_a_later_epoch_on_is_named():
+    assert_named(RULE, partial(CountsSamples, [0.5, 0.5, 0.5, 240 / 21, 300 / 21]), max_epochs=5)
 
 
 class EditsItsLogs(Job):
@@ -218,6 +327,29 @@ def test_a_comment_at_the_margin_does_not_hide_a_methods_source(tmp_path):
     (tmp_path / "model.py").write_text("class A:\n    def f(self):\n# old\n        return 1\n")
     method = runpy.run_path(str(tmp_path / "model.py"))["A"].f
     assert definition_of(method).name == "f"
+
+
+def test_a_file_that_was_edited_after_its_import_yields_no_other_method(tmp_path):
+    file, method = tmp_path / "model.py", "    def {}(self):\n        return 1\n".format
+    file.write_text(f"class A:\n{method('f')}")
+    loaded = runpy.run_path(str(file))["A"].f
+    file.write_text(f"class A:\n{method('added')}{method('f')}")
+    assert definition_of(loaded) is None
+
+
+def test_a_window_of_each_list_in_a_dict_is_sound():
+    class Smoothed(Job):
+        def __init__(self):
+            super().__init__()
+            self.values = {"loss": []}
+
+        def validation_step(self, batch, batch_idx):
+            self.values["loss"].append(self.loss(batch).item())
+
+        def on_validation_epoch_end(self):
+            self.log_dict({name: np.mean(kept[-100:]) for name, kept in self.values.items()})
+
+    assert_sound(Smoothed)
 
 
 def test_a_window_behind_a_bare_decorator_is_sound():
