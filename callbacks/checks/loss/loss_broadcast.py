@@ -10,7 +10,7 @@ from typing_extensions import override
 
 from lit_guide.callbacks._guard.call_site import calling_line
 from lit_guide.callbacks._guard.check import Check
-from lit_guide.callbacks._guard.nests import is_dense, storage_of
+from lit_guide.callbacks._guard.nests import is_dense, named_tensors, storage_of
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.loss.batch_fields import COPIES, GRIDS, BatchFields
@@ -19,9 +19,10 @@ from lit_guide.callbacks.checks.loss.graph import loss_formula, names
 _LOSSES = names(
     "mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss gaussian_nll_loss kl_div"
 )
-_ARITHMETIC = names(
-    "sub subtract __sub__ __rsub__ add __add__ __radd__ mul multiply __mul__ __rmul__ div divide "
-    "__truediv__ __rtruediv__ __rdiv__ xlogy"
+_DIFFERENCES = names("sub subtract __sub__ __rsub__")
+_ARITHMETIC = _DIFFERENCES | names(
+    "add __add__ __radd__ mul multiply __mul__ __rmul__ div divide __truediv__ __rtruediv__ "
+    "__rdiv__ xlogy"
 )
 # Steps that treat every pair alike. After any other, such as a minimum or a kernel, pairs count.
 _KEEPS_PAIRS = _ARITHMETIC | names(
@@ -43,11 +44,11 @@ class _Broadcast:
     """A table of every prediction against every target.
 
     Attributes:
+        operands: What was broadcast, in words.
         averages: The graph's nodes that reduce it to one number, or None for one without a graph.
     """
 
-    prediction: tuple[int, ...]
-    target: tuple[int, ...]
+    operands: str
     table: tuple[int, ...]
     line: str
     averages: list[Any] = field(default_factory=list)
@@ -81,7 +82,9 @@ class LossBroadcast(Check):
 
     Known false alarms and misses:
         It warns of a plain mean over all pairs that is meant but relies on implicit broadcasting.
-        It misses a loss inside compiled code unless the sanity check runs it.
+        It misses a loss inside compiled code unless the sanity check runs it. Parts of a prediction
+        that broadcast against each other are found in training, if the table goes into one of
+        torch's losses or a target is subtracted from it just as the batch delivered it.
     """
 
     rule = "loss-broadcast"
@@ -97,6 +100,8 @@ class LossBroadcast(Check):
         self._broadcasts: list[_Broadcast] = []
         self._followed: dict[int, tuple[weakref.ref[Tensor], _Broadcast]] = {}
         self._meant: set[tuple[int, ...]] = set()
+        # Tables of two learned vectors, by shape. They are mistakes only if one meets a target.
+        self._slips: dict[tuple[int, ...], _Broadcast] = {}
 
     @override
     def on_traced_eval_start(self, batch: Any) -> None:
@@ -126,6 +131,8 @@ class LossBroadcast(Check):
             return
         first, second = operation.argument(0, "input"), operation.argument(1, "target")
         if is_dense(first) and is_dense(second) and first.shape != second.shape:
+            if self._slips and (name in _LOSSES or name in _DIFFERENCES):
+                self._judge_slip(operation, first, second)
             if name in _LOSSES:
                 self._judge_loss(operation, first, second)
             elif result.numel() > max(first.numel(), second.numel()):
@@ -155,6 +162,7 @@ class LossBroadcast(Check):
     @override
     def close(self) -> None:
         self._fields, self._broadcasts, self._followed, self._meant = None, [], {}, set()
+        self._slips = {}
 
     def _report_those_in(self, loss: set[Any]) -> None:
         for broadcast in self._broadcasts:
@@ -193,6 +201,22 @@ class LossBroadcast(Check):
             first, second = second, first
         if self._is_target(second, first):
             self._start(first, second, table, result)
+        elif first.requires_grad and second.requires_grad and len(_squeezed(first)) == 1:
+            shapes = f"{tuple(first.shape)} and {tuple(second.shape)}"
+            operands = f"Two parts of a prediction, of shapes {shapes},"
+            self._slips.setdefault(table, _Broadcast(operands, table, calling_line()))
+
+    def _judge_slip(self, operation: Operation, prediction: Tensor, target: Tensor) -> None:
+        if target.requires_grad:
+            prediction, target = target, prediction
+        slip = self._slips.get(tuple(prediction.shape))
+        if slip is None or target.requires_grad or _squeezed(target) != _squeezed(prediction)[:1]:
+            return
+        # A contrastive loss subtracts each row's maximum from its table of distances.
+        delivered = map(storage_of, named_tensors(self.run.batch).values())
+        if operation.name in _LOSSES or storage_of(target) in delivered:
+            self._broadcasts.append(slip)
+            self._follow(operation.result, slip)
 
     def _is_target(self, tensor: Tensor, other: Tensor) -> bool:
         if self._fields is not None and not other.requires_grad:
@@ -206,7 +230,8 @@ class LossBroadcast(Check):
     def _start(
         self, prediction: Tensor, target: Tensor, table: tuple[int, ...], result: Tensor
     ) -> None:
-        broadcast = _Broadcast(tuple(prediction.shape), tuple(target.shape), table, calling_line())
+        shapes = f"{tuple(prediction.shape)} and a target of shape {tuple(target.shape)}"
+        broadcast = _Broadcast(f"A prediction of shape {shapes}", table, calling_line())
         self._broadcasts.append(broadcast)
         self._follow(result, broadcast)
 
@@ -231,8 +256,7 @@ class LossBroadcast(Check):
     def _report(self, broadcast: _Broadcast) -> None:
         self.report(
             broadcast.line,
-            f"A prediction of shape {broadcast.prediction} and a target of shape "
-            f"{broadcast.target} broadcast to {broadcast.table} at {broadcast.line}, at step "
+            f"{broadcast.operands} broadcast to {broadcast.table} at {broadcast.line}, at step "
             f"{self.run.step}.\nEach prediction is compared with other samples' targets, so the "
             "model learns their average.",
             "give both the same shape, with squeeze(-1) on one or unsqueeze(-1) on the other.",

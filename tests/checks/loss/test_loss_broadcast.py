@@ -65,6 +65,34 @@ def test_a_target_that_was_broadcast_earlier_is_named():
     assert_named(RULE, regression(lambda p, y: F.mse_loss(p, y + 0.9 * p.detach())), max_epochs=1)
 
 
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda p, y: F.smooth_l1_loss(p, y.float()),
+        lambda p, y: F.mse_loss(2 * p.sigmoid(), y.float()),
+        lambda p, y: (y - p).square().mean(),
+    ],
+    ids=["torch's loss", "squashed", "by hand"],
+)
+def test_a_column_of_biases_that_is_added_to_the_predictions_is_named(formula):
+    def biased(bias):
+        return lambda: Scored(lambda s, y: formula(s[:, :2].sum(1) + s[:, bias], y))
+
+    assert_named(RULE, biased(slice(2, 3)), where="(8,) and (8, 1)", max_epochs=1)
+    assert_sound(biased(2), max_epochs=1)
+
+
+def test_a_table_of_distances_that_is_shifted_by_its_maxima_is_quiet():
+    def contrastive(scores, labels):
+        left, right = scores, scores.roll(1, 1)
+        table = 2 * left @ right.T - (left.square().sum(1, keepdim=True) + right.square().sum(1))
+        table = table - table.detach().amax(1, keepdim=True)
+        is_pair = labels[:, None] == labels
+        return -(is_pair * (table - table.exp().sum(1, keepdim=True).log())).mean()
+
+    assert_sound(lambda: Scored(contrastive), max_epochs=1)
+
+
 def test_a_broadcast_that_begins_late_is_named():
     class Late(Scored):
         def forward(self, inputs):
