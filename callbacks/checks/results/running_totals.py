@@ -1,7 +1,5 @@
 """Hand-written totals and lists that start an epoch uncleared, and end up in a logged score."""
 
-import dis
-import inspect
 import math
 import re
 from collections import Counter
@@ -13,9 +11,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lit_guide.callbacks._guard.container_sizes import capacity, is_slicing, longest_window
+from lit_guide.callbacks._guard.container_sizes import capacity, longest_window
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support import internals
+from lit_guide.callbacks.checks.results.list_reads import logs_and_reads_whole
 from lit_guide.callbacks.checks.results.monitors import as_number
 from lit_guide.callbacks.checks.results.score_keepers import (
     holder_and_attribute,
@@ -26,7 +25,6 @@ from lit_guide.callbacks.checks.results.score_keepers import (
 )
 
 _CLOSING_HOOKS = {"training": "on_train_epoch_end", "testing": "on_test_epoch_end"}
-_EDITS = ("clear", "append", "extend", "pop")
 _MOST_COUNTS = 6
 # A count that was still zero in the first epoch looks cleared, and its formulas aren't tried.
 _MOST_MISFITS = 1
@@ -185,12 +183,8 @@ class RunningTotals:
     def _is_read_whole(self, path: str, activity: str) -> bool:
         hook = _CLOSING_HOOKS.get(activity, "on_validation_epoch_end")
         owner, attribute = self._holder(path)
-        steps = list(_instructions(type(owner), getattr(type(owner), hook), depth=2))
-        logs = any(step.argval in ("log", "log_dict") for step in steps)
-        return logs and any(
-            step.opname == "LOAD_ATTR" and step.argval == attribute and _takes_all(steps, index)
-            for index, step in enumerate(steps)
-        )
+        inner = re.split(rf"\b{re.escape(attribute)}\b", path, maxsplit=1)[-1]
+        return logs_and_reads_whole(type(owner), hook, attribute, inner)
 
 
 def _ratios(total: float, fresh: list[float], others: list[float]) -> list[float]:
@@ -213,26 +207,3 @@ def _mean(items: list[Any]) -> float | None:
 
 def _is_among(value: float, scores: list[float]) -> bool:
     return any(math.isclose(value * unit, s, rel_tol=1e-5) for s in scores for unit in (1, 100))
-
-
-def _instructions(kind: type, method: Callable[..., Any], depth: int) -> Iterator[dis.Instruction]:
-    """Those of a method, and of the user's other methods that it names."""
-    steps = list(dis.get_instructions(inspect.unwrap(method)))
-    yield from steps
-    for name in {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}:
-        helper = inspect.getattr_static(kind, name, None)
-        if depth and inspect.isfunction(helper) and helper.__module__ == method.__module__:
-            yield from _instructions(kind, helper, depth - 1)
-
-
-def _takes_all(steps: list[dis.Instruction], index: int) -> bool:
-    """Whether the attribute that is loaded here is more than measured, edited or sliced."""
-    following = steps[index + 1]
-    is_edited = following.opname.startswith("LOAD_") and following.argval in _EDITS
-    is_tested = following.opname.startswith(("TO_BOOL", "UNARY_NOT", "POP_JUMP"))
-    if steps[index - 2].argval == "len" or is_edited or is_tested:
-        return False
-    line = steps[index + 1 : index + 8]
-    end = next((i for i, step in enumerate(line) if step.opname.startswith("STORE")), len(line))
-    is_indexed = line and line[0].opname == "LOAD_CONST" and isinstance(line[0].argval, int)
-    return not (any(map(is_slicing, line[:end])) or is_indexed)

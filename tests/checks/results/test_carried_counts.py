@@ -323,6 +323,30 @@ def test_an_edit_of_what_is_made_from_a_list_does_not_pass_for_trimming_it():
     assert_named(RULE, EditsItsLogs, where="losses")
 
 
+class KeepsPreviews(Job):
+    def __init__(self):
+        super().__init__()
+        self.kept = {"scores": [], "notes": [0.5]}
+
+    def validation_step(self, batch, batch_idx):
+        self.kept["scores"].append(self(batch[0]))
+
+
+class LogsTheLatest(KeepsPreviews):
+    def on_validation_epoch_end(self):
+        self.log_dict({"latest": self.kept["scores"][-1].mean(), "note": max(self.kept["notes"])})
+
+
+class LogsThemAll(KeepsPreviews):
+    def on_validation_epoch_end(self):
+        self.log("mean", torch.cat(self.kept["scores"]).mean())
+
+
+def test_a_list_in_a_dict_is_named_only_if_all_of_it_is_read():
+    assert_named(RULE, LogsThemAll, where="kept['scores']")
+    assert_sound(LogsTheLatest)
+
+
 def test_a_comment_at_the_margin_does_not_hide_a_methods_source(tmp_path):
     (tmp_path / "model.py").write_text("class A:\n    def f(self):\n# old\n        return 1\n")
     method = runpy.run_path(str(tmp_path / "model.py"))["A"].f
