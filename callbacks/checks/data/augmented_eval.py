@@ -135,10 +135,12 @@ class AugmentedEval(Check):
         elif self._has_transfer_hook() and not ingredients_of(reading.loader).may_draw:
             fix = "in the batch transfer hooks, augment only `if self.trainer.training:`."
         elif getattr(reading.loader, "collate_fn", default_collate) is not default_collate:
-            fix += " Look in the loader's collate_fn too."
+            fix = f"look for random draws in the loader's collate_fn, and {fix}"
+        loaders = self._batches.evaluation
+        place = f" in loader {loaders.index(reading)}" if len(loaders) > 1 else ""
         self.report(
             name,
-            f"The same samples of {name} differ in {path} between two reads for "
+            f"The same samples of {name}{place} differ in {path} between two reads for "
             f"{self.run.activity}, at step {self.run.step}.\n"
             "Scores move with the random draws, so they can't be compared between epochs or runs.",
             fix,

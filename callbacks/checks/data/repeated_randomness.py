@@ -16,7 +16,10 @@ from lit_guide.callbacks.checks.data.rehearsal import GLOBALS, TORCH, Rehearsal,
 if TYPE_CHECKING:
     from lit_guide.callbacks._guard.run import Run
 
-_SEED_ONCE = "seed once, before fit, or make the seed depend on the epoch."
+_SEED_ONCE = (
+    "seed once, before fit, or make the seed depend on the epoch. Give draws that should be fixed, "
+    "as for a preview, a generator of their own."
+)
 _SEED_WORKERS = (
     "draw from the global generators, which torch seeds anew for each worker and epoch, or seed "
     "your own from torch.initial_seed() in worker_init_fn."

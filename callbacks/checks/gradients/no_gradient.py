@@ -87,7 +87,8 @@ class NoGradient(LedgerCheck):
                 "took part in training but got no gradient",
                 "Something cuts the graph before the loss, so these weights stay as they began.",
                 "remove the detach(), .data, item(), no_grad() or argmax on the way, or add the "
-                "missing term to the loss. To freeze a part, call requires_grad_(False).",
+                "missing term to the loss; behind frozen layers, checkpoint() needs "
+                "use_reentrant=False. To freeze a part, call requires_grad_(False).",
             )
         elif is_final and (dead := self._only_zeros(without)):
             # A term of the loss may be held at zero for longer than a shortened run lasts.

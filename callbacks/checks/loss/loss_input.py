@@ -40,7 +40,7 @@ _FIXES = {
     (LOG_PROBABILITIES, LOGITS): "remove the log_softmax or logsigmoid before it.",
     (LOGITS, PROBABILITIES): "apply softmax or sigmoid first, or use a loss that takes logits.",
     (LOG_PROBABILITIES, PROBABILITIES): "take the logarithm only once; kl_div has log_target=True.",
-    (LOGITS, LOG_PROBABILITIES): "apply log_softmax first, or use cross_entropy.",
+    (LOGITS, LOG_PROBABILITIES): "apply log_softmax first; cross_entropy has one built in.",
     (PROBABILITIES, LOG_PROBABILITIES): "use log_softmax in place of softmax.",
 }
 # A logarithm also serves to regress a positive quantity, such as a price or a variance.

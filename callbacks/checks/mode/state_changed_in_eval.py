@@ -272,7 +272,8 @@ class StateChangedInEval(EvaluationCheck):
                 f"{shortlist(swap.names)} changed as validation began, and training went on with "
                 f"the new values at step {swap.step}.\n"
                 f"Each validation undoes the training{doubt}.",
-                "put the training weights back in on_validation_end.",
+                "put the training weights back in on_validation_end, from clones: a state_dict() "
+                "shares its memory with the model.",
                 modules=swap.names,
                 step=swap.step,
                 severity=None if swap.is_proven else "hint",

@@ -21,6 +21,11 @@ def test_a_shuffled_loader_is_named_only_if_it_augments():
     assert not assert_sound(job(val=lambda: shuffled(blobs(32, seed=1))))
 
 
+def test_the_loader_is_named_where_there_are_several():
+    build = job(val=lambda: [loader(blobs(32, seed=1)), loader(Noisy(32, seed=2))])
+    assert_named(RULE, build, where="Noisy in loader 1")
+
+
 def test_a_collate_function_in_workers_is_named():
     def jitter(samples):
         inputs, labels = default_collate(samples)
