@@ -31,6 +31,7 @@ _KEEPS_PAIRS = _ARITHMETIC | names(
     "add_ sub_ mul_ div_ pow_ abs_ __iadd__ mean nanmean sum nansum norm linalg_norm "
     "linalg_vector_norm binary_cross_entropy_with_logits"
 )
+_HINGES = names("relu softplus clamp clamp_min clip where max maximum minimum")
 _SINGLES_OUT_PAIRS = names(
     "eye diag diagonal triu tril fill_diagonal_ eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ "
     "__gt__ __ge__"
@@ -46,12 +47,14 @@ class _Broadcast:
     Attributes:
         operands: What was broadcast, in words.
         averages: The graph's nodes that reduce it to one number, or None for one without a graph.
+        meant_after: The steps that show its pairs to be meant.
     """
 
     operands: str
     table: tuple[int, ...]
     line: str
     averages: list[Any] = field(default_factory=list)
+    meant_after: frozenset[str] = frozenset()
 
 
 class LossBroadcast(Check):
@@ -84,7 +87,8 @@ class LossBroadcast(Check):
         It warns of a plain mean over all pairs that is meant but relies on implicit broadcasting.
         It misses a loss inside compiled code unless the sanity check runs it. Parts of a prediction
         that broadcast against each other are found in training, if the table goes into one of
-        torch's losses or a target is subtracted from it just as the batch delivered it.
+        torch's losses or a target is subtracted from it just as the batch delivered it, and no
+        hinge such as relu follows.
     """
 
     rule = "loss-broadcast"
@@ -204,7 +208,9 @@ class LossBroadcast(Check):
         elif first.requires_grad and second.requires_grad and len(_squeezed(first)) == 1:
             shapes = f"{tuple(first.shape)} and {tuple(second.shape)}"
             operands = f"Two parts of a prediction, of shapes {shapes},"
-            self._slips.setdefault(table, _Broadcast(operands, table, calling_line()))
+            # A ranking or triplet loss may take each sample's margin from the batch.
+            slip = _Broadcast(operands, table, calling_line(), meant_after=_HINGES)
+            self._slips.setdefault(table, slip)
 
     def _judge_slip(self, operation: Operation, prediction: Tensor, target: Tensor) -> None:
         if target.requires_grad:
@@ -240,7 +246,8 @@ class LossBroadcast(Check):
         if operation.name == "max" and not is_dense(operation.argument(1, "other")):
             return
         for value in operation.args:
-            if (broadcast := self._behind(value)) is not None:
+            broadcast = self._behind(value)
+            if broadcast is not None and operation.name not in broadcast.meant_after:
                 self._follow(operation.result, broadcast)
 
     def _behind(self, value: Any) -> _Broadcast | None:

@@ -93,6 +93,14 @@ def test_a_table_of_distances_that_is_shifted_by_its_maxima_is_quiet():
     assert_sound(lambda: Scored(contrastive), max_epochs=1)
 
 
+@pytest.mark.parametrize("hinge", [F.relu, F.softplus, lambda gaps: gaps.clamp(min=0).square()])
+def test_a_ranking_of_all_pairs_with_margins_from_the_batch_is_quiet(hinge):
+    def ranking(scores, margins):
+        return hinge(margins[:, None] - (scores[:, :1] - scores[:, 1:].sum(1))).mean()
+
+    assert_sound(lambda: Scored(ranking), max_epochs=1)
+
+
 def test_a_broadcast_that_begins_late_is_named():
     class Late(Scored):
         def forward(self, inputs):
