@@ -88,7 +88,8 @@ class WeightsNotUpdating(LedgerCheck):
     Known false alarms and misses:
         It warns of a part that is frozen with a learning rate of 0, of an optimizer whose turn
         would come much later, and of RMSNorm gains that half precision holds at 1. It misses a
-        single part that stops in mid-run, and weights that only weight decay moves.
+        single part that stops in mid-run, weights that only weight decay moves, and updates that
+        round away while the rate stays above the one that a warm-up began with.
     """
 
     rule = "weights-not-updating"

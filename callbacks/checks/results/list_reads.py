@@ -16,9 +16,13 @@ def logs_and_reads_whole(kind: type, hook: str, attribute: str, inner: str) -> b
     """The list is the attribute itself, or lies inside it at a path such as "['val'].losses"."""
     steps = list(_instructions(kind, getattr(kind, hook), depth=2))
     logs = any(step.argval in ("log", "log_dict") for step in steps)
-    return logs and any(
-        step.opname == "LOAD_ATTR"
-        and step.argval == attribute
+    return logs and _any_load_takes_all(steps, "LOAD_ATTR", attribute, inner)
+
+
+def _any_load_takes_all(steps: list[dis.Instruction], load: str, name: str, inner: str) -> bool:
+    return any(
+        step.opname.startswith(load)
+        and step.argval == name
         and steps[index - 2].argval != "len"
         and _takes_all(steps[index + 1 :], inner)
         for index, step in enumerate(steps)
@@ -46,6 +50,8 @@ def _takes_all(steps: list[dis.Instruction], inner: str) -> bool:
                 return False
             steps = steps[2:]
     following = steps[0]
+    if following.opname == "STORE_FAST":
+        return _any_load_takes_all(steps[1:], "LOAD_FAST", following.argval, inner)
     is_edited = following.opname.startswith("LOAD_") and following.argval in _EDITS
     is_tested = following.opname.startswith(("TO_BOOL", "UNARY_NOT", "POP_JUMP"))
     if is_edited or is_tested:

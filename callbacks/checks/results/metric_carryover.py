@@ -72,7 +72,8 @@ class MetricCarryover(Check):
         inside a batch passes for a window, which may begin with an earlier Trainer call's batches.
         What a GuideModule restores is taken on trust, so a metric that is never reset shows only in
         the second epoch after a resume. When the same object of another class resumes in mid-epoch,
-        it warns unless each batch so far made one update.
+        it warns unless each batch so far made one update. It misses a total that is logged in only
+        every third epoch or fewer, and a validation array that only training's hooks log.
     """
 
     rule = "metric-carryover"

@@ -136,6 +136,8 @@ class RunningTotals:
 
     def _has_a_logged_quotient(self, path: str, scores: list[float]) -> bool:
         """In a long run one fits by chance, so after misfits it takes a second fit."""
+        if self._is_cleared_with_its_divisor(path, scores):
+            return False
         quotients = list(self._quotients(path))
         fits = [(kept, right) for kept, right in quotients if _is_among(kept, scores)]
         is_trusted = self._misfits[path] <= _MOST_MISFITS
@@ -144,6 +146,14 @@ class RunningTotals:
         elif quotients and scores:
             self._misfits[path] += 1
         return is_trusted and any(not math.isclose(*pair, rel_tol=1e-4) for pair in fits)
+
+    def _is_cleared_with_its_divisor(self, path: str, scores: list[float]) -> bool:
+        """A first batch that clears a total can outdo the sanity check, but its count can't."""
+        return any(
+            0 < count.first <= count.start and _is_among(self._grown[path].end / count.end, scores)
+            for count in self._grown.values()
+            if count.end > 0
+        )
 
     def _quotients(self, path: str) -> Iterator[tuple[float, float]]:
         """What a score would be if it were made from this total, and what it should be."""
@@ -159,7 +169,10 @@ class RunningTotals:
         ]
         # A count of rare events may stand still in the first batch.
         carried = [other for other in others if 0 < other.start <= other.first]
-        fresh = [self._batches, *(other.end for other in others if other not in carried)]
+        fresh = [other.end for other in others if other not in carried]
+        # After one batch, a latest score that has risen would pass for a sum of scores.
+        if self._batches > 1:
+            fresh.append(self._batches)
         as_kept = _ratios(total.end, fresh, [other.end for other in carried])
         own_parts = [other.end - other.start for other in carried]
         yield from zip(as_kept, _ratios(added, fresh, own_parts), strict=True)

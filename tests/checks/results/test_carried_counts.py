@@ -386,3 +386,51 @@ def test_a_window_behind_a_bare_decorator_is_sound():
             self.log("smoothed", torch.stack(self.losses[-20:]).mean())
 
     assert_sound(Smoothed)
+
+
+def test_a_list_under_a_local_name_is_named_only_if_all_of_it_is_read():
+    class Whole(KeepsPreviews):
+        def on_validation_epoch_end(self):
+            scores = self.kept["scores"]
+            self.log("mean", torch.cat(scores).mean())
+
+    class Window(KeepsPreviews):
+        def on_validation_epoch_end(self):
+            scores = self.kept["scores"]
+            self.log("mean", torch.cat(scores[-4:]).mean())
+
+    assert_named(RULE, Whole, where="kept['scores']")
+    assert_sound(Window)
+
+
+def test_a_rising_score_that_one_batch_overwrites_is_sound():
+    class KeepsTheLatest(Job):
+        def val_dataloader(self):
+            return DataLoader(blobs(97, seed=1), batch_size=97)
+
+        def validation_step(self, batch, batch_idx):
+            self.accuracy = (self(batch[0]).argmax(1) == batch[1]).float().mean()
+            self.log("val_accuracy", self.accuracy)
+
+    assert_sound(KeepsTheLatest)
+
+
+class Accuracy(Counting):
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.05)
+
+    def clear(self):
+        self.hits = self.seen = 0
+
+    def count(self, guesses, labels):
+        self.hits += int((guesses == labels).sum())
+        self.seen += len(labels)
+
+    def report(self):
+        self.log("val_accuracy", self.hits / self.seen)
+
+
+@pytest.mark.parametrize("sanity_batches", [1, 2])
+def test_a_first_batch_that_clears_a_total_may_outdo_the_sanity_check(sanity_batches):
+    assert_sound(partial(Accuracy, "batch"), num_sanity_val_steps=sanity_batches)
+    assert_named(RULE, partial(Accuracy, "never"), num_sanity_val_steps=sanity_batches)
