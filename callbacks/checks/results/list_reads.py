@@ -7,61 +7,101 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lit_guide.callbacks._guard.container_sizes import is_slicing
+from lit_guide.callbacks.checks.results.score_keepers import first_attribute, holder_and_attribute
 
 _EDITS = ("clear", "append", "extend", "pop")
-_PATH_STEPS = re.compile(r"\[[^\[\]]*\]|\.\w+")
+_KEYS = re.compile(r"\[[^\[\]]*\]")
+_EXPORTS = re.compile(r"save\w*|dumps?|to_(csv|json|parquet|pickle)|writerows|plot|scatter")
+# As in `self.trainer.state.stage`.
+_MOST_STEPS_OF_A_KEY = 4
 
 
-def logs_and_reads_whole(kind: type, hook: str, attribute: str, inner: str) -> bool:
-    """The list is the attribute itself, or lies inside it at a path such as "['val'].losses"."""
-    steps = list(_instructions(kind, getattr(kind, hook), depth=2))
-    logs = any(step.argval in ("log", "log_dict") for step in steps)
-    return logs and _any_load_takes_all(steps, "LOAD_ATTR", attribute, inner)
+def logs_and_reads_whole(owner: Any, path: str, hook: str, helper: Any) -> bool:
+    """Whether the owner's hook logs anything, and takes all of the list for more than an export.
 
-
-def _any_load_takes_all(steps: list[dis.Instruction], load: str, name: str, inner: str) -> bool:
-    return any(
-        step.opname.startswith(load)
-        and step.argval == name
-        and steps[index - 2].argval != "len"
-        and _takes_all(steps[index + 1 :], inner)
-        for index, step in enumerate(steps)
-    )
+    Args:
+        owner: The module or a callback.
+        path: From the owner to the list, such as "meter.losses['val']".
+        hook: The name of the owner's method.
+        helper: The object whose attribute the list is in, or None if that is the owner.
+    """
+    steps = list(_instructions(type(owner), getattr(type(owner), hook), depth=2))
+    names = _attributes_in(steps)
+    if names.isdisjoint(("log", "log_dict")) or first_attribute(path) not in names:
+        return False
+    for method in _methods(type(helper), names) if helper is not None else ():
+        steps += _instructions(type(helper), method, depth=1)
+    helper_path, name = holder_and_attribute(path)
+    keys = _KEYS.findall(path.removeprefix(helper_path))
+    return _any_load_takes_all(steps, "LOAD_ATTR", name, keys)
 
 
 def _instructions(kind: type, method: Callable[..., Any], depth: int) -> Iterator[dis.Instruction]:
     """Those of a method, and of the user's other methods that it names."""
     steps = list(dis.get_instructions(inspect.unwrap(method)))
     yield from steps
-    for name in {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}:
-        helper = inspect.getattr_static(kind, name, None)
-        if depth and inspect.isfunction(helper) and helper.__module__ == method.__module__:
-            yield from _instructions(kind, helper, depth - 1)
+    for named in _methods(kind, _attributes_in(steps)) if depth else ():
+        if named.__module__ == method.__module__:
+            yield from _instructions(kind, named, depth - 1)
 
 
-def _takes_all(steps: list[dis.Instruction], inner: str) -> bool:
-    """Whether the steps after the attribute's load do more than test, edit or slice the list."""
-    for part in _PATH_STEPS.findall(inner):
-        first = steps[0]
-        if first.opname == "LOAD_ATTR" and part == f".{first.argval}":
-            steps = steps[1:]
-        elif part[0] == "[" and any(map(_is_subscript, steps[1:2])):
-            if first.opname == "LOAD_CONST" and part != f"[{first.argval!r}]":
-                return False
-            steps = steps[2:]
+def _attributes_in(steps: list[dis.Instruction]) -> set[str]:
+    return {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+
+
+def _methods(kind: type, names: set[str]) -> list[Callable[..., Any]]:
+    members = (inspect.getattr_static(kind, name, None) for name in sorted(names))
+    functions = (member.fget if type(member) is property else member for member in members)
+    return [function for function in functions if inspect.isfunction(function)]
+
+
+def _any_load_takes_all(
+    steps: list[dis.Instruction], load: str, name: str, keys: list[str]
+) -> bool:
+    exporting = {_line_of(step) for step in steps if _is_an_export(step)} - {None}
+    return any(
+        step.opname.startswith(load)
+        and step.argval == name
+        and steps[index - 2].argval != "len"
+        and _line_of(step) not in exporting
+        and _takes_all(steps[index + 1 :], keys)
+        for index, step in enumerate(steps)
+    )
+
+
+def _takes_all(steps: list[dis.Instruction], keys: list[str]) -> bool:
+    """Whether the steps after a load do more than test, edit or slice the list under these keys."""
+    while keys and (size := _steps_of_a_key(steps)):
+        if steps[0].opname == "LOAD_CONST" and keys[0] != f"[{steps[0].argval!r}]":
+            return False
+        steps, keys = steps[size + 1 :], keys[1:]
     following = steps[0]
     if following.opname == "STORE_FAST":
-        return _any_load_takes_all(steps[1:], "LOAD_FAST", following.argval, inner)
+        return _any_load_takes_all(steps[1:], "LOAD_FAST", following.argval, keys)
     is_edited = following.opname.startswith("LOAD_") and following.argval in _EDITS
     is_tested = following.opname.startswith(("TO_BOOL", "UNARY_NOT", "POP_JUMP"))
     if is_edited or is_tested:
         return False
     line = steps[:7]
     end = next((i for i, step in enumerate(line) if step.opname.startswith("STORE")), len(line))
-    is_indexed = line and line[0].opname == "LOAD_CONST" and isinstance(line[0].argval, int)
+    is_indexed = line[0].opname == "LOAD_CONST" and isinstance(line[0].argval, int)
     return not (any(map(is_slicing, line[:end])) or is_indexed)
 
 
-def _is_subscript(step: dis.Instruction) -> bool:
-    # Since Python 3.14 it is one of the binary operators.
-    return step.opname == "BINARY_SUBSCR" or (step.opname, step.argrepr) == ("BINARY_OP", "[]")
+def _steps_of_a_key(steps: list[dis.Instruction]) -> int:
+    """How many steps load a key that is then looked up, or 0."""
+    for size, step in enumerate(steps[1 : _MOST_STEPS_OF_A_KEY + 1], start=1):
+        # Since Python 3.14 a subscript is one of the binary operators.
+        if step.opname == "BINARY_SUBSCR" or (step.opname, step.argrepr) == ("BINARY_OP", "[]"):
+            return size
+        if step.opname != "LOAD_ATTR":
+            break
+    return 0
+
+
+def _is_an_export(step: dis.Instruction) -> bool:
+    return step.opcode in dis.hasname and _EXPORTS.fullmatch(step.argval) is not None
+
+
+def _line_of(step: dis.Instruction) -> int | None:
+    return step.positions.lineno if step.positions else None

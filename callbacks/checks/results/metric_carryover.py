@@ -73,7 +73,8 @@ class MetricCarryover(Check):
         What a GuideModule restores is taken on trust, so a metric that is never reset shows only in
         the second epoch after a resume. When the same object of another class resumes in mid-epoch,
         it warns unless each batch so far made one update. It misses a total that is logged in only
-        every third epoch or fewer, and a validation array that only training's hooks log.
+        every third epoch or fewer, and validation's totals and arrays if only training's hooks log
+        them. A list in a dict counts as read whole if the hook uses `get` or loops over the dict.
     """
 
     rule = "metric-carryover"

@@ -1,7 +1,6 @@
 """Hand-written totals and lists that start an epoch uncleared, and end up in a logged score."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.results.list_reads import logs_and_reads_whole
 from lit_guide.callbacks.checks.results.monitors import as_number
 from lit_guide.callbacks.checks.results.score_keepers import (
+    first_attribute,
     holder_and_attribute,
     is_clock,
     is_meant_to_last,
@@ -177,27 +177,29 @@ class RunningTotals:
         own_parts = [other.end - other.start for other in carried]
         yield from zip(as_kept, _ratios(added, fresh, own_parts), strict=True)
 
-    def _holder(self, path: str) -> tuple[Any, str]:
+    def _owner(self, path: str) -> tuple[Any, str]:
+        """The module or callback, and the path from there."""
         prefix, owner = max(
             (pair for pair in owners(self._run) if path.startswith(pair[0])),
             key=lambda pair: len(pair[0]),
         )
-        return owner, re.split(r"[.\[]", path.removeprefix(prefix))[0]
+        return owner, path.removeprefix(prefix)
+
+    def _helper(self, path: str) -> Any:
+        return dict(kept_values(self._run)).get(holder_and_attribute(path)[0])
 
     def _most(self, size: Callable[[Any, str, list[Any]], float], path: str) -> float:
         """A size that the code gives the owner's attribute, or the list inside a helper object."""
-        helper_path, name = holder_and_attribute(path)
-        places = [self._holder(path)]
-        if (helper := dict(kept_values(self._run)).get(helper_path)) is not None:
-            places.append((helper, name))
+        owner, inner = self._owner(path)
+        places = [(owner, first_attribute(inner))]
+        if (helper := self._helper(path)) is not None:
+            places.append((helper, holder_and_attribute(path)[1]))
         users = [owner for _, owner in owners(self._run)]
         return max(size(holder, attribute, users) for holder, attribute in places)
 
     def _is_read_whole(self, path: str, activity: str) -> bool:
         hook = _CLOSING_HOOKS.get(activity, "on_validation_epoch_end")
-        owner, attribute = self._holder(path)
-        inner = re.split(rf"\b{re.escape(attribute)}\b", path, maxsplit=1)[-1]
-        return logs_and_reads_whole(type(owner), hook, attribute, inner)
+        return logs_and_reads_whole(*self._owner(path), hook, self._helper(path))
 
 
 def _ratios(total: float, fresh: list[float], others: list[float]) -> list[float]:

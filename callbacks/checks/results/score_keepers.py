@@ -36,6 +36,10 @@ def holder_and_attribute(path: str) -> tuple[str, str]:
     return holder, name
 
 
+def first_attribute(path: str) -> str:
+    return re.split(r"[.\[]", path)[0]
+
+
 def owners(run: Run) -> Iterator[tuple[str, Any]]:
     """The module and the user's callbacks, each with the prefix of its attributes' paths."""
     yield "", run.module
