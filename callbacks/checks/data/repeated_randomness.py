@@ -72,6 +72,7 @@ class RepeatedRandomness(Check):
         self._opening: dict[str, int] = {}
         self._earlier_opening: dict[str, int] = {}
         self._drawn_in_step: set[str] = set()
+        self._drawn_last_epoch: set[str] = set()
         self._ingredients: dict[int, Ingredients] = {}
         self._rehearsed: dict[int, Rehearsal] = {}
         self._reseeded: set[str] = set()
@@ -141,10 +142,10 @@ class RepeatedRandomness(Check):
         return {name for name, state in self._states().items() if state != self._opening[name]}
 
     def _compare_epochs(self) -> None:
-        # A generator that nothing draws from also begins every epoch in the same state.
+        # A generator that the last epoch didn't draw from also begins this one in the same state.
         same = {name for name, _ in self._opening.items() & self._earlier_opening.items()}
-        same -= self._reseeded
-        for name in sorted(same and same & self._moved()):
+        earlier, self._drawn_last_epoch = self._drawn_last_epoch, self._moved()
+        for name in sorted((same & earlier & self._drawn_last_epoch) - self._reseeded):
             self._report(name, "This epoch repeats the last one's draws", _SEED_ONCE)
 
     def _rehearse(self, position: int, loader: Any) -> None:

@@ -64,7 +64,8 @@ class SchedulerMismatch(Check):
 
     Stays quiet on:
         Plateau schedulers, restarts, runs that are shorter than their schedule, a `frequency`,
-        schedulers that take turns, and any pace that the schedule's length was chosen for.
+        schedulers that take turns, and any pace that the schedule's length was chosen for. A
+        scheduler that your code refers to has until the end of the run for its first step.
 
     Known false alarms and misses:
         It warns when a run has by chance as many steps as the schedule has epochs, and when
@@ -223,7 +224,10 @@ class SchedulerMismatch(Check):
             # The run may have ended before the epoch in which the user's code steps it.
             is_final = False
         is_overdue = fits_steps(size, plan) and pace.updates >= _FEWEST_IN_A_WHOLE_RUN
-        return is_overdue or self._has_waited(pace.epochs, pace.batches, is_final)
+        if is_overdue or not self._has_waited(pace.epochs, pace.batches, is_final):
+            return is_overdue
+        # Code that steps it may begin late, as for weight averaging.
+        return is_final or pace.is_lightnings or not is_reached_by_code(pace, self.run)
 
     def _has_nobody_to_advance_it(self, pace: Pace) -> bool:
         """In a shortened run, its turn may have been skipped, so waiting proves nothing."""

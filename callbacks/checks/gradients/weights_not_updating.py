@@ -83,7 +83,8 @@ class WeightsNotUpdating(LedgerCheck):
         A warm-up from zero, a decay to zero, optimizers that take turns, steps that a loss scaler
         skips at the start, and a bias whose gradient is only rounding noise. A part whose gradients
         are cleared by hand while the rest learns gets a hint. So does a half-precision weight whose
-        updates round away while its layer's bias moves.
+        updates round away while its layer's bias moves, and a model that comes to rest while its
+        optimizer still steps at a rate above 0, as after convergence or a long decay.
 
     Known false alarms and misses:
         It warns of a part that is frozen with a learning rate of 0, of an optimizer whose turn
@@ -100,14 +101,18 @@ class WeightsNotUpdating(LedgerCheck):
         self._fingerprints: dict[Tensor, Tensor] = {}
         self._still_since = (0, 0)
         self._had_gradient_while_still = False
+        # Whether an update since then had a gradient. None if no update was seen.
+        self._was_offered_while_still: bool | None = None
 
     @override
     def on_after_backward(self) -> None:
         if self._is_still() and not self._had_gradient_while_still:
-            self._had_gradient_while_still = any(is_nonzero(p.grad) for p in self._fingerprints)
+            self._had_gradient_while_still = self._has_gradient()
 
     @override
     def on_before_update(self, optimizer: Optimizer) -> None:
+        if self._had_gradient_while_still and not self._was_offered_while_still:
+            self._was_offered_while_still = self._has_gradient()
         # Many schedules end at 0. The other optimizers may have their turns only between probes.
         if still := [entry for entry in self.ledger.entries.values() if not entry.has_changed]:
             groups = self.ledger.groups()
@@ -132,6 +137,7 @@ class WeightsNotUpdating(LedgerCheck):
         if not earlier or not all(has_fingerprint(p, value) for p, value in earlier.items()):
             self._fingerprints = {e.parameter: fingerprint(e.parameter) for e in learners[-1:]}
             self._still_since, self._had_gradient_while_still = (ledger.epochs, ledger.steps), False
+            self._was_offered_while_still = None
             return
         if ledger.epochs - self._still_since[0] == 1:
             self._fingerprints = {parameter: fingerprint(parameter) for parameter in ledger.entries}
@@ -145,7 +151,12 @@ class WeightsNotUpdating(LedgerCheck):
                 f"The whole model has stopped, with a learning rate of {rate:.3g}",
                 "check the schedule, and that the optimizer still steps on these gradients.",
             )
-            self._report(stuck, cause, f"the last {steps}")
+            # Updates also round away once a model has converged, or its rate has decayed far.
+            still_steps = self.run.batches_started - self.run.last_update < steps
+            if self._was_offered_while_still is False:
+                self._report(stuck, _CLEARED, f"the last {steps}")
+            else:
+                self._report(stuck, cause, f"the last {steps}", is_hint=rate > 0 and still_steps)
 
     @override
     def judge(self, entries: list[Entry], is_final: bool) -> None:
@@ -171,6 +182,9 @@ class WeightsNotUpdating(LedgerCheck):
                 by_cause.setdefault((cause, True), []).append(entry)
         for (cause, is_hint), stuck in by_cause.items():
             self._report(stuck, cause, str(self.ledger.steps - stuck[0].since), is_hint)
+
+    def _has_gradient(self) -> bool:
+        return any(is_nonzero(parameter.grad) for parameter in self._fingerprints)
 
     def _is_still(self) -> bool:
         return bool(self._fingerprints) and self.ledger.epochs > self._still_since[0]

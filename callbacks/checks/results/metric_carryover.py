@@ -70,6 +70,7 @@ class MetricCarryover(Check):
         Metric of your own that gets one value an epoch passes for a record of the epochs, except a
         MeanMetric that the step of a one-batch evaluation feeds. A training metric that is reset
         inside a batch passes for a window, which may begin with an earlier Trainer call's batches.
+        It misses a total that an epoch's first batch has ever lowered, as negative rewards can.
         What a GuideModule restores is taken on trust, so a metric that is never reset shows only in
         the second epoch after a resume. When the same object of another class resumes in mid-epoch,
         it warns unless each batch so far made one update. It misses a total that is logged in only

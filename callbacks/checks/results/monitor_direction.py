@@ -59,6 +59,7 @@ class MonitorDirection(Check):
         self._reads = self.observer(MetricReads)
         self._logged_objects: dict[str, Metric] = {}
         self._undecided: list[Any] = []
+        self._hand_written: set[str] = set()
 
     @override
     def on_start(self) -> None:
@@ -101,8 +102,8 @@ class MonitorDirection(Check):
         """The better mode, and how that is known."""
         named = direction_in_name(logged_name(monitor))
         metric = self._logged_objects.get(monitor)
-        if metric is None and named is None:
-            metric = self._metric_that_computed(score)
+        if metric is None and named is None and monitor not in self._hand_written:
+            metric = self._metric_that_computed(monitor, score)
         if metric is not None and metric.higher_is_better is not None:
             mode = "max" if metric.higher_is_better else "min"
             # A subclass may have turned the score round, and inherited the flag.
@@ -111,12 +112,15 @@ class MonitorDirection(Check):
         # A negative accuracy or error has been negated, and zero doesn't tell.
         return (named, "going by its name") if named and score > 0 else None
 
-    def _metric_that_computed(self, score: float) -> Metric | None:
+    def _metric_that_computed(self, monitor: str, score: float) -> Metric | None:
         # At these values, a score also equals its complement or many an unrelated one.
         if score in (0, 0.5, 1):
             return None
-        followed = self._reads.followed.values()
-        metrics = [each.metric for each in followed if as_number(each.value) == score]
+        computed = [each for each in self._reads.followed.values() if each.value is not None]
+        metrics = [each.metric for each in computed if as_number(each.value) == score]
+        if computed and not metrics:
+            # In a long run, it would equal one of them by chance sooner or later.
+            self._hand_written.add(monitor)
         return metrics[0] if len({metric.higher_is_better for metric in metrics}) == 1 else None
 
     def _report(self, callback: Any, mode: str, evidence: str) -> None:

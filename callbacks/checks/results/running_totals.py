@@ -55,7 +55,10 @@ class RunningTotals:
         self._start: dict[str, float] = {}
         self._first: dict[str, float] = {}
         self._grown: dict[str, Growth] = {}
-        self._means: dict[str, float | None] = {}
+        # A list's mean as it is, and without the leftovers.
+        self._means: dict[str, tuple[float, float] | None] = {}
+        # What a first batch has lowered once is cleared there, even if a later one outdoes it.
+        self._cleared: set[str] = set()
         # How often none of a total's quotients has fitted a score.
         self._misfits: Counter[str] = Counter()
         self._batches = 0
@@ -88,11 +91,13 @@ class RunningTotals:
         for path, end in sizes.items():
             start = self._start.get(path, 0)
             first = self._first.get(path, 0)
+            if first < start:
+                self._cleared.add(path)
             if end > min(start, first):
-                is_left = 0 < start != self._initial.get(path)
+                is_left = 0 < start != self._initial.get(path) and path not in self._cleared
                 self._grown[path] = Growth(start, first, end, is_left and start < first <= end)
                 if path in lists and self._grown[path].is_carried:
-                    self._means[path] = _mean(lists[path])
+                    self._means[path] = _means(lists[path], leftovers=int(start))
 
     def culprits(self, activity: str) -> list[str]:
         """Ends the phase, once its scores are logged. Returns the paths that spoiled one."""
@@ -121,24 +126,25 @@ class RunningTotals:
         if is_meant_to_last(path):
             return False
         if path not in self._means:
-            return self._has_a_logged_quotient(path, scores)
-        mean = self._means[path]
+            if self._is_cleared_with_its_divisor(path, scores):
+                return False
+            return self._has_a_logged_quotient(path, list(self._quotients(path)), scores)
+        means = self._means[path]
         length = self._grown[path].end
-        if mean is not None and _is_among(mean, scores):
+        if means is not None and self._has_a_logged_quotient(path, [means], scores):
             # Until it is full, a window of the latest values holds them all.
             return all(length > self._most(size, path) for size in (capacity, longest_window))
         # Training losses are often kept for a plot, so for them only the mean is evidence.
         return (
-            (mean is None or activity != "training")
+            (means is None or activity != "training")
             and self._is_read_whole(path, activity)
             and length > self._most(capacity, path)
         )
 
-    def _has_a_logged_quotient(self, path: str, scores: list[float]) -> bool:
+    def _has_a_logged_quotient(
+        self, path: str, quotients: list[tuple[float, float]], scores: list[float]
+    ) -> bool:
         """In a long run one fits by chance, so after misfits it takes a second fit."""
-        if self._is_cleared_with_its_divisor(path, scores):
-            return False
-        quotients = list(self._quotients(path))
         fits = [(kept, right) for kept, right in quotients if _is_among(kept, scores)]
         is_trusted = self._misfits[path] <= _MOST_MISFITS
         if fits:
@@ -213,11 +219,12 @@ def _ratios(total: float, fresh: list[float], others: list[float]) -> list[float
     return [total / divisor if divisor > 0 else math.nan for divisor in divisors]
 
 
-def _mean(items: list[Any]) -> float | None:
+def _means(items: list[Any], leftovers: int) -> tuple[float, float] | None:
     # Reading a long list from a device would take as long as an epoch's logging.
     if len(items) > 10_000 or as_number(items[0]) is None:
         return None
-    return sum(as_number(item) or 0.0 for item in items) / len(items)
+    numbers = [as_number(item) or 0.0 for item in items]
+    return sum(numbers) / len(numbers), sum(numbers[leftovers:]) / (len(numbers) - leftovers)
 
 
 def _is_among(value: float, scores: list[float]) -> bool:
