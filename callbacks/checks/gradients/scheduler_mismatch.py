@@ -71,7 +71,8 @@ class SchedulerMismatch(Check):
         It warns when a run has by chance as many steps as the schedule has epochs, and when
         `max_epochs` ends it before a scheduler that is stepped by hand is first due. It misses a
         wrong unit when the schedule's size matches nothing in the Trainer's settings, or is a round
-        number under `limit_train_batches`, and schedulers that keep no count in `last_epoch`.
+        number under `limit_train_batches`, and schedulers that keep no count in `last_epoch`. If
+        the run stops before `max_epochs`, it misses one that your code reads but never steps.
     """
 
     rule = "scheduler-mismatch"

@@ -6,12 +6,15 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from lit_guide.callbacks._guard.attributes import with_nested
 from lit_guide.callbacks._guard.container_sizes import is_slicing
 from lit_guide.callbacks.checks.results.score_keepers import first_attribute, holder_and_attribute
 
 _EDITS = ("clear", "append", "extend", "pop")
 _KEYS = re.compile(r"\[[^\[\]]*\]")
-_EXPORTS = re.compile(r"save\w*|dumps?|to_(csv|json|parquet|pickle)|writerows|plot|scatter")
+_EXPORTS = re.compile(
+    r"save(?!d|_dir|_path)\w*|dumps?|to_(csv|json|parquet|pickle)|writerows|plot|scatter"
+)
 # As in `self.trainer.state.stage`.
 _MOST_STEPS_OF_A_KEY = 4
 
@@ -25,24 +28,30 @@ def logs_and_reads_whole(owner: Any, path: str, hook: str, helper: Any) -> bool:
         hook: The name of the owner's method.
         helper: The object whose attribute the list is in, or None if that is the owner.
     """
-    steps = list(_instructions(type(owner), getattr(type(owner), hook), depth=2))
+    # Helpers are often scored in a comprehension. An owner's would more likely pick a few items.
+    nested = helper is not None
+    steps = list(_instructions(type(owner), getattr(type(owner), hook), nested))
     names = _attributes_in(steps)
     if names.isdisjoint(("log", "log_dict")) or first_attribute(path) not in names:
         return False
     for method in _methods(type(helper), names) if helper is not None else ():
-        steps += _instructions(type(helper), method, depth=1)
+        steps += _instructions(type(helper), method, nested)
     helper_path, name = holder_and_attribute(path)
     keys = _KEYS.findall(path.removeprefix(helper_path))
     return _any_load_takes_all(steps, "LOAD_ATTR", name, keys)
 
 
-def _instructions(kind: type, method: Callable[..., Any], depth: int) -> Iterator[dis.Instruction]:
+def _instructions(
+    kind: type, method: Callable[..., Any], nested: bool, depth: int = 2
+) -> Iterator[dis.Instruction]:
     """Those of a method, and of the user's other methods that it names."""
-    steps = list(dis.get_instructions(inspect.unwrap(method)))
+    code = inspect.unwrap(method).__code__
+    parts = with_nested(code) if nested else [code]
+    steps = [step for part in parts for step in dis.get_instructions(part)]
     yield from steps
     for named in _methods(kind, _attributes_in(steps)) if depth else ():
         if named.__module__ == method.__module__:
-            yield from _instructions(kind, named, depth - 1)
+            yield from _instructions(kind, named, nested, depth - 1)
 
 
 def _attributes_in(steps: list[dis.Instruction]) -> set[str]:
@@ -58,12 +67,12 @@ def _methods(kind: type, names: set[str]) -> list[Callable[..., Any]]:
 def _any_load_takes_all(
     steps: list[dis.Instruction], load: str, name: str, keys: list[str]
 ) -> bool:
-    exporting = {_line_of(step) for step in steps if _is_an_export(step)} - {None}
+    exporting = {_line_of(step) for step in steps if _is_an_export(step) and step.argval != name}
     return any(
         step.opname.startswith(load)
         and step.argval == name
         and steps[index - 2].argval != "len"
-        and _line_of(step) not in exporting
+        and _line_of(step) not in exporting - {None}
         and _takes_all(steps[index + 1 :], keys)
         for index, step in enumerate(steps)
     )
@@ -80,7 +89,8 @@ def _takes_all(steps: list[dis.Instruction], keys: list[str]) -> bool:
         return _any_load_takes_all(steps[1:], "LOAD_FAST", following.argval, keys)
     is_edited = following.opname.startswith("LOAD_") and following.argval in _EDITS
     is_tested = following.opname.startswith(("TO_BOOL", "UNARY_NOT", "POP_JUMP"))
-    if is_edited or is_tested:
+    # What the caller takes of a list that is handed over isn't known.
+    if is_edited or is_tested or following.opname == "RETURN_VALUE":
         return False
     line = steps[:7]
     end = next((i for i, step in enumerate(line) if step.opname.startswith("STORE")), len(line))

@@ -76,6 +76,7 @@ class MetricCarryover(Check):
         it warns unless each batch so far made one update. It misses a total that is logged in only
         every third epoch or fewer, and validation's totals and arrays if only training's hooks log
         them. A list in a dict counts as read whole if the hook uses `get` or loops over the dict.
+        It misses a helper's list that is scored by a function or through another helper.
     """
 
     rule = "metric-carryover"

@@ -1,5 +1,6 @@
 """The rule monitor-direction."""
 
+import math
 from typing import Any
 
 from torchmetrics import Metric
@@ -114,7 +115,7 @@ class MonitorDirection(Check):
 
     def _metric_that_computed(self, monitor: str, score: float) -> Metric | None:
         # At these values, a score also equals its complement or many an unrelated one.
-        if score in (0, 0.5, 1):
+        if score in (0, 0.5, 1) or math.isnan(score):
             return None
         computed = [each for each in self._reads.followed.values() if each.value is not None]
         metrics = [each.metric for each in computed if as_number(each.value) == score]

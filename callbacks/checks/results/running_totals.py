@@ -59,6 +59,8 @@ class RunningTotals:
         self._means: dict[str, tuple[float, float] | None] = {}
         # What a first batch has lowered once is cleared there, even if a later one outdoes it.
         self._cleared: set[str] = set()
+        # Only the sanity check is easily outdone, so that excuse serves once.
+        self._excused: set[str] = set()
         # How often none of a total's quotients has fitted a score.
         self._misfits: Counter[str] = Counter()
         self._batches = 0
@@ -126,7 +128,8 @@ class RunningTotals:
         if is_meant_to_last(path):
             return False
         if path not in self._means:
-            if self._is_cleared_with_its_divisor(path, scores):
+            if path not in self._excused and self._is_cleared_with_its_divisor(path, scores):
+                self._excused.add(path)
                 return False
             return self._has_a_logged_quotient(path, list(self._quotients(path)), scores)
         means = self._means[path]
@@ -156,9 +159,9 @@ class RunningTotals:
     def _is_cleared_with_its_divisor(self, path: str, scores: list[float]) -> bool:
         """A first batch that clears a total can outdo the sanity check, but its count can't."""
         return any(
-            0 < count.first <= count.start and _is_among(self._grown[path].end / count.end, scores)
+            _is_among(self._grown[path].end / count.end, scores)
             for count in self._grown.values()
-            if count.end > 0
+            if 0 < count.first <= count.start and count.end > 0
         )
 
     def _quotients(self, path: str) -> Iterator[tuple[float, float]]:

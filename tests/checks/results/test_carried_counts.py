@@ -334,3 +334,28 @@ class Accuracy(Counting):
 def test_a_first_batch_that_clears_a_total_may_outdo_the_sanity_check(sanity_batches):
     assert_sound(partial(Accuracy, "batch"), num_sanity_val_steps=sanity_batches)
     assert_named(RULE, partial(Accuracy, "never"), num_sanity_val_steps=sanity_batches)
+
+
+def test_a_total_is_named_if_only_its_count_starts_anew():
+    class Forgets(Job):
+        def __init__(self):
+            super().__init__()
+            self.total = self.batches = 0
+
+        def validation_step(self, batch, batch_idx):
+            self.total += self.loss(batch).item()
+            self.batches = batch_idx + 1
+
+        def on_validation_epoch_end(self):
+            self.log("val_loss", self.total / self.batches)
+
+    assert_named(RULE, Forgets, where="total")
+
+
+def test_a_first_batch_may_outdo_a_sanity_check_of_the_whole_set():
+    class Small(Accuracy):
+        def count(self, guesses, labels):
+            self.hits += 1 if self.trainer.sanity_checking else 7
+            self.seen += len(labels)
+
+    assert_sound(partial(Small, "batch"), limit_val_batches=2)

@@ -174,3 +174,45 @@ def test_a_helpers_list_is_sound_if_the_methods_that_are_used_do_not():
             self.log("latest", self.meter.latest())
 
     assert_sound(Latest)
+
+
+def test_a_name_that_begins_with_save_need_not_be_an_export():
+    class Keeps(Job):
+        save_dir = "scores"
+
+        def __init__(self):
+            super().__init__()
+            self.save_losses = []
+
+        def validation_step(self, batch, batch_idx):
+            self.save_losses.append(self.loss(batch).item())
+
+        def on_validation_epoch_end(self):
+            self.log(f"{self.save_dir}/largest", max(self.save_losses))
+
+    assert_named(RULE, Keeps, where="save_losses")
+
+
+def test_a_helper_may_be_read_in_a_comprehension():
+    class Whole(Metered):
+        def on_validation_epoch_end(self):
+            self.log_dict({name: meter.largest() for name, meter in [("largest", self.meter)]})
+
+    class Latest(Metered):
+        def on_validation_epoch_end(self):
+            self.log_dict({name: meter.latest() for name, meter in [("latest", self.meter)]})
+
+    assert_named(RULE, Whole, where="meter.values")
+    assert_sound(Latest)
+
+
+def test_a_list_that_a_property_hands_over_may_be_sliced():
+    class Handed(KeepsPreviews):
+        @property
+        def scores(self):
+            return self.kept["scores"]
+
+        def on_validation_epoch_end(self):
+            self.log("latest", self.scores[-1].mean())
+
+    assert_sound(Handed)
