@@ -58,25 +58,27 @@ class MetricCarryover(Check):
 
     Known false alarms and misses:
         It warns of an average over the whole run, unless its name says so with "lifetime",
-        "cumulative" or "history". A hand-written total is found only when a logged score is its
-        mean, precision, IoU, Dice or F1, and a list when a score is its mean or the epoch's closing
-        hook reads all of it. An array of counts is found only in evaluations of several batches,
-        the second time that it is carried over, if the source shows that it is added to, and that
-        this stage's hooks log it. It warns even if that log call is in a branch for another stage.
-        None is followed from one loader to the next. A list that your code slices or trims
-        passes for a window until it outgrows that size, or for good if the size can't be read. It
-        warns of a window that a library takes, such as pandas' `rolling`, while it fills. It misses
-        metrics in global variables, and those that are updated in compiled code. A MeanMetric or a
-        Metric of your own that gets one value an epoch passes for a record of the epochs, except a
-        MeanMetric that the step of a one-batch evaluation feeds. A training metric that is reset
-        inside a batch passes for a window, which may begin with an earlier Trainer call's batches.
-        It misses a total that an epoch's first batch has ever lowered, as negative rewards can.
-        What a GuideModule restores is taken on trust, so a metric that is never reset shows only in
-        the second epoch after a resume. When the same object of another class resumes in mid-epoch,
-        it warns unless each batch so far made one update. It misses a total that is logged in only
-        every third epoch or fewer, and validation's totals and arrays if only training's hooks log
-        them. A list in a dict counts as read whole if the hook uses `get` or loops over the dict.
-        It misses a helper's list that is scored by a function or through another helper.
+        "cumulative" or "history". Hand-written state isn't followed from one loader to the next.
+
+        - Metric objects: it misses those in global variables or updated in compiled code. A
+          MeanMetric or a Metric of your own that gets one value an epoch passes for a record of the
+          epochs, except a MeanMetric that the step of a one-batch evaluation feeds. A training
+          metric that is reset inside a batch passes for a window, which may begin with an earlier
+          Trainer call's batches.
+        - Totals are found only when a logged score is their mean, precision, IoU, Dice or F1. It
+          misses one that is logged in only every third epoch or fewer, or only by another stage's
+          hooks, and one that an epoch's first batch has ever lowered, as negative rewards can.
+        - Lists are found when a score is their mean, or the epoch's closing hook reads all of them.
+          Using `get` on their dict, or looping over it, counts as that; scoring a helper through a
+          function or another helper doesn't. A list that your code slices or trims passes for a
+          window until it outgrows that size, or for good if the size can't be read. It warns of a
+          window that a library takes, such as pandas' `rolling`, while it fills.
+        - Arrays of counts are found only in evaluations of several batches, the second time that
+          they are carried over, if the source shows that they are added to and that this stage's
+          hooks log them. It warns even if that log call is in a branch for another stage.
+        - Resuming: what a GuideModule restores is taken on trust, so a metric that is never reset
+          shows only in the second epoch after it. When the same object of another class resumes in
+          mid-epoch, it warns unless each batch so far made one update.
     """
 
     rule = "metric-carryover"
