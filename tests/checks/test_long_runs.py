@@ -4,7 +4,7 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
-from torch.optim.lr_scheduler import ExponentialLR
+from torch.optim.lr_scheduler import ExponentialLR, LambdaLR
 from torchmetrics import Accuracy
 
 from tests.checks.gradients.optimizing import Manual
@@ -21,6 +21,15 @@ def test_a_model_whose_rate_has_decayed_to_almost_nothing_gets_a_hint():
 
     hints = assert_sound(Decays, max_epochs=6)
     assert any("whole model has stopped" in hint.message for hint in hints)
+
+
+def test_a_model_may_come_to_rest_just_before_its_schedule_ends_at_zero():
+    class Anneals(Job):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [LambdaLR(optimizer, [1, 1e-12, 1e-13, 0].__getitem__)]
+
+    assert_sound(Anneals)
 
 
 def test_an_optimizer_that_no_longer_steps_is_named():

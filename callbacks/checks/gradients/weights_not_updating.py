@@ -103,6 +103,8 @@ class WeightsNotUpdating(LedgerCheck):
         self._had_gradient_while_still = False
         # Whether an update since then had a gradient. None if no update was seen.
         self._was_offered_while_still: bool | None = None
+        # The latest update's, as a schedule may reach 0 only after the run's last one.
+        self._rate_while_still = 0.0
 
     @override
     def on_after_backward(self) -> None:
@@ -113,6 +115,8 @@ class WeightsNotUpdating(LedgerCheck):
     def on_before_update(self, optimizer: Optimizer) -> None:
         if self._had_gradient_while_still and not self._was_offered_while_still:
             self._was_offered_while_still = self._has_gradient()
+        if self._is_still():
+            self._rate_while_still = max(map(_rate, optimizer.param_groups))
         # Many schedules end at 0. The other optimizers may have their turns only between probes.
         if still := [entry for entry in self.ledger.entries.values() if not entry.has_changed]:
             groups = self.ledger.groups()
@@ -137,7 +141,7 @@ class WeightsNotUpdating(LedgerCheck):
         if not earlier or not all(has_fingerprint(p, value) for p, value in earlier.items()):
             self._fingerprints = {e.parameter: fingerprint(e.parameter) for e in learners[-1:]}
             self._still_since, self._had_gradient_while_still = (ledger.epochs, ledger.steps), False
-            self._was_offered_while_still = None
+            self._was_offered_while_still, self._rate_while_still = None, 0.0
             return
         if ledger.epochs - self._still_since[0] == 1:
             self._fingerprints = {parameter: fingerprint(parameter) for parameter in ledger.entries}
@@ -146,7 +150,7 @@ class WeightsNotUpdating(LedgerCheck):
         groups = ledger.groups()
         stuck = [e for e in learners if e.parameter in groups and not self.is_ignored(e.name)]
         if stuck and self._had_gradient_while_still and steps >= _FEWEST_STALLED_STEPS:
-            rate = _rate(groups[stuck[0].parameter][1])
+            rate = self._rate_while_still or _rate(groups[stuck[0].parameter][1])
             cause = _Cause(
                 f"The whole model has stopped, with a learning rate of {rate:.3g}",
                 "check the schedule, and that the optimizer still steps on these gradients.",
