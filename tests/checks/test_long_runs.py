@@ -32,6 +32,17 @@ def test_a_model_may_come_to_rest_just_before_its_schedule_ends_at_zero():
     assert_sound(Anneals)
 
 
+def test_a_frozen_groups_rate_does_not_excuse_a_model_that_has_stopped():
+    class Stops(Job):
+        def configure_optimizers(self):
+            frozen, *others = self.parameters()
+            groups = [{"params": [frozen.requires_grad_(False)]}, {"params": others}]
+            optimizer = torch.optim.SGD(groups, lr=0.05)
+            return [optimizer], [LambdaLR(optimizer, [lambda _: 1, lambda epoch: int(not epoch)])]
+
+    assert_named("weights-not-updating", Stops, where="learning rate of 0", max_epochs=6)
+
+
 def test_an_optimizer_that_no_longer_steps_is_named():
     class Stops(Manual):
         def update(self, optimizer, batch, batch_idx):

@@ -116,7 +116,8 @@ class WeightsNotUpdating(LedgerCheck):
         if self._had_gradient_while_still and not self._was_offered_while_still:
             self._was_offered_while_still = self._has_gradient()
         if self._is_still():
-            self._rate_while_still = max(map(_rate, optimizer.param_groups))
+            rates = (_rate(group) for group in optimizer.param_groups if _is_learning(group))
+            self._rate_while_still = max(rates, default=0.0)
         # Many schedules end at 0. The other optimizers may have their turns only between probes.
         if still := [entry for entry in self.ledger.entries.values() if not entry.has_changed]:
             groups = self.ledger.groups()
@@ -234,6 +235,10 @@ class WeightsNotUpdating(LedgerCheck):
             modules=layers,
             severity="hint" if is_hint else None,
         )
+
+
+def _is_learning(group: dict[str, Any]) -> bool:
+    return any(parameter.grad is not None for parameter in group["params"])
 
 
 def _rate(group: dict[str, Any]) -> float:
