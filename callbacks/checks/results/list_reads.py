@@ -13,8 +13,11 @@ from lit_guide.callbacks.checks.results.score_keepers import first_attribute, ho
 _EDITS = ("clear", "append", "extend", "pop")
 _KEYS = re.compile(r"\[[^\[\]]*\]")
 _EXPORTS = re.compile(
-    r"save(?!d|_dir|_path)\w*|dumps?|to_(csv|json|parquet|pickle)|writerows|plot|scatter"
+    r"(save(?!d|_dir|_path)|write_|export|plot)\w*|dumps?|writerows|scatter"
+    r"|to_(csv|json|parquet|pickle)"
 )
+_PLACES = re.compile(r"\w+_(path|dir|file)")
+_LOGS = re.compile(r"log|log_dict")
 # As in `self.trainer.state.stage`.
 _MOST_STEPS_OF_A_KEY = 4
 
@@ -32,7 +35,7 @@ def logs_and_reads_whole(owner: Any, path: str, hook: str, helper: Any) -> bool:
     nested = helper is not None
     steps = list(_instructions(type(owner), getattr(type(owner), hook), nested))
     names = _attributes_in(steps)
-    if names.isdisjoint(("log", "log_dict")) or first_attribute(path) not in names:
+    if not any(map(_LOGS.fullmatch, names)) or first_attribute(path) not in names:
         return False
     for method in _methods(type(helper), names) if helper is not None else ():
         steps += _instructions(type(helper), method, nested)
@@ -67,15 +70,25 @@ def _methods(kind: type, names: set[str]) -> list[Callable[..., Any]]:
 def _any_load_takes_all(
     steps: list[dis.Instruction], load: str, name: str, keys: list[str]
 ) -> bool:
-    exporting = {_line_of(step) for step in steps if _is_an_export(step) and step.argval != name}
+    others = [step for step in steps if step.argval != name]
+    # A list that is passed on with a place on disk is written there, unless that line logs.
+    exporting = _lines_naming(_PLACES, others) - _lines_naming(_LOGS, others)
+    exporting |= _lines_naming(_EXPORTS, others)
     return any(
         step.opname.startswith(load)
         and step.argval == name
-        and steps[index - 2].argval != "len"
+        and not _is_only_counted(steps, index)
         and _line_of(step) not in exporting - {None}
         and _takes_all(steps[index + 1 :], keys)
         for index, step in enumerate(steps)
     )
+
+
+def _is_only_counted(steps: list[dis.Instruction], index: int) -> bool:
+    """Whether this load ends the argument of a `len`, as in `len(self.meter.values)`."""
+    while steps[index].opname == "LOAD_ATTR":
+        index -= 1
+    return steps[index - 1].argval == "len"
 
 
 def _takes_all(steps: list[dis.Instruction], keys: list[str]) -> bool:
@@ -94,8 +107,13 @@ def _takes_all(steps: list[dis.Instruction], keys: list[str]) -> bool:
         return False
     line = steps[:7]
     end = next((i for i, step in enumerate(line) if step.opname.startswith("STORE")), len(line))
-    is_indexed = line[0].opname == "LOAD_CONST" and isinstance(line[0].argval, int)
-    return not (any(map(is_slicing, line[:end])) or is_indexed)
+    return not (any(map(is_slicing, line[:end])) or _is_indexed(steps))
+
+
+def _is_indexed(steps: list[dis.Instruction]) -> bool:
+    if steps[0].opname == "LOAD_CONST":
+        return isinstance(steps[0].argval, int)
+    return steps[0].opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and _steps_of_a_key(steps) > 0
 
 
 def _steps_of_a_key(steps: list[dis.Instruction]) -> int:
@@ -109,8 +127,9 @@ def _steps_of_a_key(steps: list[dis.Instruction]) -> int:
     return 0
 
 
-def _is_an_export(step: dis.Instruction) -> bool:
-    return step.opcode in dis.hasname and _EXPORTS.fullmatch(step.argval) is not None
+def _lines_naming(names: re.Pattern[str], steps: list[dis.Instruction]) -> set[int | None]:
+    named = (step for step in steps if step.opcode in dis.hasname)
+    return {_line_of(step) for step in named if names.fullmatch(step.argval)}
 
 
 def _line_of(step: dis.Instruction) -> int | None:

@@ -67,12 +67,14 @@ class MetricCarryover(Check):
           Trainer call's batches.
         - Totals are found only when a logged score is their mean, precision, IoU, Dice or F1. It
           misses one that is logged in only every third epoch or fewer, or only by another stage's
-          hooks, and one that an epoch's first batch has ever lowered, as negative rewards can.
+          hooks, and one that an epoch's first batch has ever lowered, as negative rewards can. In
+          epochs of three batches or fewer, it misses a total whose count alone starts anew.
         - Lists are found when a score is their mean, or the epoch's closing hook reads all of them.
           Using `get` on their dict, or looping over it, counts as that; scoring a helper through a
-          function or another helper doesn't. A list that your code slices or trims passes for a
-          window until it outgrows that size, or for good if the size can't be read. It warns of a
-          window that a library takes, such as pandas' `rolling`, while it fills.
+          function, a getter or another helper doesn't, nor does indexing the list or passing it on
+          with a path. A list that your code slices or trims passes for a window until it outgrows
+          that size, or for good if the size can't be read. It warns of a window that a library
+          takes, such as pandas' `rolling`, while it fills.
         - Arrays of counts are found only in evaluations of several batches, the second time that
           they are carried over, if the source shows that they are added to and that this stage's
           hooks log them. It warns even if that log call is in a branch for another stage.

@@ -26,6 +26,7 @@ from lit_guide.callbacks.checks.results.score_keepers import (
 
 _CLOSING_HOOKS = {"training": "on_train_epoch_end", "testing": "on_test_epoch_end"}
 _MOST_COUNTS = 6
+_BATCHES_IN_A_SHORT_PHASE = 3
 # A count that was still zero in the first epoch looks cleared, and its formulas aren't tried.
 _MOST_MISFITS = 1
 _NUMBERS = (int, float, np.number, Tensor)
@@ -128,7 +129,9 @@ class RunningTotals:
         if is_meant_to_last(path):
             return False
         if path not in self._means:
-            if path not in self._excused and self._is_cleared_with_its_divisor(path, scores):
+            # In a short phase, an improving model's first batch outdoes the last total many times.
+            may_excuse = path not in self._excused or self._batches <= _BATCHES_IN_A_SHORT_PHASE
+            if may_excuse and self._is_cleared_with_its_divisor(path, scores):
                 self._excused.add(path)
                 return False
             return self._has_a_logged_quotient(path, list(self._quotients(path)), scores)

@@ -359,3 +359,13 @@ def test_a_first_batch_may_outdo_a_sanity_check_of_the_whole_set():
             self.seen += len(labels)
 
     assert_sound(partial(Small, "batch"), limit_val_batches=2)
+
+
+def test_a_first_batch_may_outdo_a_short_epoch_again_and_again():
+    class Improves(Accuracy):
+        def count(self, guesses, labels):
+            self.hits += 3**self.current_epoch
+            self.seen += 50
+
+    options = {"limit_val_batches": 2, "num_sanity_val_steps": 0, "max_epochs": 4}
+    assert_sound(partial(Improves, "batch"), **options)

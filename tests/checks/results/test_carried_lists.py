@@ -216,3 +216,38 @@ def test_a_list_that_a_property_hands_over_may_be_sliced():
             self.log("latest", self.scores[-1].mean())
 
     assert_sound(Handed)
+
+
+def write_scores(scores, place="scores.txt"):
+    np.savetxt(place, scores)
+
+
+def test_a_list_may_be_handed_to_a_function_that_writes_it():
+    store = write_scores
+
+    class ByName(Metered):
+        def on_validation_epoch_end(self):
+            self.log("latest", self.meter.latest())
+            write_scores(self.meter.values)
+
+    class ByPlace(Metered):
+        save_path = "scores.txt"
+
+        def on_validation_epoch_end(self):
+            self.log("latest", self.meter.latest())
+            store(self.meter.values, self.save_path)
+
+    assert_sound(ByName)
+    assert_sound(ByPlace)
+
+
+def test_a_helper_may_pick_this_epochs_items_by_index():
+    class Picks(Metered):
+        def on_validation_epoch_start(self):
+            self.first = len(self.meter.values)
+
+        def on_validation_epoch_end(self):
+            places = range(self.first, len(self.meter.values))
+            self.log("largest", max(self.meter.values[place] for place in places))
+
+    assert_sound(Picks)
