@@ -122,7 +122,7 @@ def _steps_of_a_key(steps: list[dis.Instruction]) -> int:
         # Since Python 3.14 a subscript is one of the binary operators.
         if step.opname == "BINARY_SUBSCR" or (step.opname, step.argrepr) == ("BINARY_OP", "[]"):
             return size
-        if step.opname != "LOAD_ATTR":
+        if step.opname not in ("LOAD_ATTR", "UNARY_NEGATIVE"):
             break
     return 0
 

@@ -250,4 +250,9 @@ def test_a_helper_may_pick_this_epochs_items_by_index():
             places = range(self.first, len(self.meter.values))
             self.log("largest", max(self.meter.values[place] for place in places))
 
+    class PicksFromTheEnd(Metered):
+        def on_validation_epoch_end(self):
+            self.log("largest", max(self.meter.values[-back] for back in (1, 2)))
+
     assert_sound(Picks)
+    assert_sound(PicksFromTheEnd)
