@@ -8,7 +8,11 @@ from typing import Any
 
 from lit_guide.callbacks._guard.attributes import with_nested
 from lit_guide.callbacks._guard.container_sizes import is_slicing
-from lit_guide.callbacks.checks.results.score_keepers import first_attribute, holder_and_attribute
+from lit_guide.callbacks.checks.results.score_keepers import (
+    LOG_METHODS,
+    first_attribute,
+    holder_and_attribute,
+)
 
 _EDITS = ("clear", "append", "extend", "pop")
 _KEYS = re.compile(r"\[[^\[\]]*\]")
@@ -17,7 +21,6 @@ _EXPORTS = re.compile(
     r"|to_(csv|json|parquet|pickle)"
 )
 _PLACES = re.compile(r"\w+_(path|dir|file)")
-_LOGS = re.compile(r"log|log_dict")
 # As in `self.trainer.state.stage`.
 _MOST_STEPS_OF_A_KEY = 4
 
@@ -35,7 +38,7 @@ def logs_and_reads_whole(owner: Any, path: str, hook: str, helper: Any) -> bool:
     nested = helper is not None
     steps = list(_instructions(type(owner), getattr(type(owner), hook), nested))
     names = _attributes_in(steps)
-    if not any(map(_LOGS.fullmatch, names)) or first_attribute(path) not in names:
+    if names.isdisjoint(LOG_METHODS) or first_attribute(path) not in names:
         return False
     for method in _methods(type(helper), names) if helper is not None else ():
         steps += _instructions(type(helper), method, nested)
@@ -70,10 +73,7 @@ def _methods(kind: type, names: set[str]) -> list[Callable[..., Any]]:
 def _any_load_takes_all(
     steps: list[dis.Instruction], load: str, name: str, keys: list[str]
 ) -> bool:
-    others = [step for step in steps if step.argval != name]
-    # A list that is passed on with a place on disk is written there, unless that line logs.
-    exporting = _lines_naming(_PLACES, others) - _lines_naming(_LOGS, others)
-    exporting |= _lines_naming(_EXPORTS, others)
+    exporting = _exporting_lines(steps, name)
     return any(
         step.opname.startswith(load)
         and step.argval == name
@@ -127,9 +127,13 @@ def _steps_of_a_key(steps: list[dis.Instruction]) -> int:
     return 0
 
 
-def _lines_naming(names: re.Pattern[str], steps: list[dis.Instruction]) -> set[int | None]:
-    named = (step for step in steps if step.opcode in dis.hasname)
-    return {_line_of(step) for step in named if names.fullmatch(step.argval)}
+def _exporting_lines(steps: list[dis.Instruction], list_name: str) -> set[int | None]:
+    """Those that name an export, and those that name a place on disk and don't log."""
+    named = [step for step in steps if step.opcode in dis.hasname and step.argval != list_name]
+    exports = {_line_of(step) for step in named if _EXPORTS.fullmatch(step.argval)}
+    places = {_line_of(step) for step in named if _PLACES.fullmatch(step.argval)}
+    logs = {_line_of(step) for step in named if step.argval in LOG_METHODS}
+    return exports | (places - logs)
 
 
 def _line_of(step: dis.Instruction) -> int | None:

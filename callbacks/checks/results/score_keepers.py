@@ -11,6 +11,7 @@ from torchmetrics import Metric
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.searching import entries_of, fields_of, is_library, per_class
 
+LOG_METHODS = frozenset({"log", "log_dict"})
 _BOOKKEEPING = frozenset(vars(nn.Module())) | {"_hparams", "_hparams_initial", "_trainer"}
 _SCALARS = (str, int, float, bool, type(None))
 _LASTING = re.compile(r"best|lifetime|cumulative|history|so_far|all_time|replay|bank|queue|memory")

@@ -10,10 +10,9 @@ from typing import Any
 
 from lit_guide.callbacks._guard.methods import definition_of, own_methods
 from lit_guide.callbacks._support.searching import per_class
-from lit_guide.callbacks.checks.results.score_keepers import holder_and_attribute
+from lit_guide.callbacks.checks.results.score_keepers import LOG_METHODS, holder_and_attribute
 
 _ADDERS = ("add_", "index_add_", "scatter_add_")
-_LOGGERS = ("log", "log_dict")
 _MATHEMATICS = ("torch", "np", "numpy", "math")
 _MOST_CALLS = 2
 
@@ -95,7 +94,7 @@ def _is_log(node: ast.AST) -> bool:
     match node:
         # A tensor's own log() has no arguments.
         case ast.Call(func=ast.Attribute(value=owner, attr=name)) if node.args or node.keywords:
-            return name in _LOGGERS and ast.unparse(owner) not in _MATHEMATICS
+            return name in LOG_METHODS and ast.unparse(owner) not in _MATHEMATICS
     return False
 
 
