@@ -1,9 +1,9 @@
 """Finding what may keep a score in the module and callbacks: metrics, totals and lists."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torchmetrics import Metric
@@ -13,7 +13,7 @@ from lit_guide.callbacks._support.searching import entries_of, fields_of, is_lib
 
 LOG_METHODS = frozenset({"log", "log_dict"})
 _BOOKKEEPING = frozenset(vars(nn.Module())) | {"_hparams", "_hparams_initial", "_trainer"}
-_SCALARS = (str, int, float, bool, type(None))
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 _LASTING = re.compile(r"best|lifetime|cumulative|history|so_far|all_time|replay|bank|queue|memory")
 # "runtime" is a clock, and "sentiment" isn't.
 _CLOCKS = re.compile(r"(?<!en)time|elapsed|seconds|duration")
@@ -49,53 +49,64 @@ def owners(run: Run) -> Iterator[tuple[str, Any]]:
             yield f"{type(callback).__name__}.", callback
 
 
-def kept_values(run: Run) -> Iterator[tuple[str, Any]]:
+def kept_values(run: Run) -> list[tuple[str, Any]]:
     """Every value within reach of an owner, apart from torch's own layers, with its path."""
     roots = list(owners(run))
     seen = {id(owner) for _, owner in roots} | {id(run.trainer), id(run.trainer.datamodule)}
+    found: list[tuple[str, Any]] = []
+
+    def walk(prefix: str, entries: Iterable[tuple[str, Any]], depth: int) -> None:
+        for step, value in entries:
+            if (kind := type(value)) in _SCALARS:
+                found.append((prefix + step, value))
+            elif id(value) not in seen:
+                seen.add(id(value))
+                path, (is_layer, is_torchs, is_sealed, is_own) = prefix + step, _traits(kind)
+                if not (is_layer and is_torchs):
+                    found.append((path, value))
+                if not is_layer:
+                    if depth and _may_keep_score(value, is_own):
+                        walk(path, entries_of(value, _MOST_ITEMS), depth - 1)
+                elif not is_sealed:
+                    walk(f"{path}.", _attributes(value), depth)
+                elif layers := vars(value).get("_modules"):
+                    walk(f"{path}.", layers.items(), depth)
+
     for prefix, owner in roots:
-        yield from _walk(_attributes(prefix, owner), seen, _DEEPEST)
+        walk(prefix, _attributes(owner), _DEEPEST)
+    return found
 
 
-def _walk(
-    entries: Iterator[tuple[str, Any]], seen: set[int], depth: int
-) -> Iterator[tuple[str, Any]]:
-    for path, value in entries:
-        if type(value) in _SCALARS:
-            yield path, value
-        elif id(value) not in seen:
-            seen.add(id(value))
-            kind = type(value)
-            if not _is_torchs_layer(kind):
-                yield path, value
-            if isinstance(value, nn.Module):
-                if vars(value).get("_modules") or not _is_sealed(kind):
-                    yield from _walk(_attributes(f"{path}.", value), seen, depth)
-            elif depth:
-                yield from _walk(_contents(path, value), seen, depth - 1)
+class _Traits(NamedTuple):
+    """What a class says of its objects.
+
+    Attributes:
+        is_sealed: Whether only the layers inside are the user's.
+    """
+
+    is_layer: bool
+    is_torchs: bool
+    is_sealed: bool
+    is_own: bool
 
 
 @per_class
-def _is_torchs_layer(kind: type) -> bool:
-    return issubclass(kind, nn.Module) and kind.__module__.startswith("torch.")
+def _traits(kind: type) -> _Traits:
+    home = str(kind.__module__)
+    return _Traits(
+        is_layer=issubclass(kind, nn.Module),
+        is_torchs=home.startswith("torch."),
+        is_sealed=home.startswith("torch") or issubclass(kind, Metric),
+        is_own=not is_library(home),
+    )
 
 
-@per_class
-def _is_sealed(kind: type) -> bool:
-    """Whether only the layers inside are the user's."""
-    return kind.__module__.startswith("torch") or issubclass(kind, Metric)
+def _attributes(owner: Any) -> list[tuple[str, Any]]:
+    fields = vars(owner).get("_modules", {}) if _traits(type(owner)).is_sealed else fields_of(owner)
+    return [entry for entry in fields.items() if entry[0] not in _BOOKKEEPING]
 
 
-def _attributes(prefix: str, owner: Any) -> Iterator[tuple[str, Any]]:
-    fields = vars(owner).get("_modules", {}) if _is_sealed(type(owner)) else fields_of(owner)
-    return ((f"{prefix}{name}", item) for name, item in fields.items() if name not in _BOOKKEEPING)
-
-
-def _contents(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, list | tuple):
-        may_keep_score = bool(value) and isinstance(value[0], nn.Module)
-    else:
-        is_own = not (is_library(type(value).__module__) or callable(value))
-        may_keep_score = is_own or isinstance(value, dict | SimpleNamespace)
-    if may_keep_score:
-        yield from ((path + step, item) for step, item in entries_of(value, _MOST_ITEMS))
+def _may_keep_score(value: Any, is_own: bool) -> bool:
+    if isinstance(value, (list, tuple)):
+        return bool(value) and isinstance(value[0], nn.Module)
+    return (is_own and not callable(value)) or isinstance(value, (dict, SimpleNamespace))
