@@ -30,7 +30,8 @@ class Run:
         command: "fit", "validate", "test" or "predict".
         activity: "training", "the sanity check", "validation", "testing" or "prediction".
         is_probed: Whether the current training batch is part of a probe.
-        handlers: Who gets each event in such a batch.
+        is_traced: Whether it is one of the few in a probe whose calls and operations are shown.
+        handlers: Who gets each event in that batch.
         batch: The current training batch, or None outside one.
         batches_started: How many training batches there have been.
         last_update: How many there had been when an optimizer last stepped.
@@ -46,7 +47,7 @@ class Run:
         self.module = module
         self.command: str = trainer.state.fn.value
         self.activity = "training" if self.command == "fit" else "setting up"
-        self.is_probed = self.is_busy = self.is_distributed = False
+        self.is_probed = self.is_traced = self.is_busy = self.is_distributed = False
         self.wants_trace = True
         self.meeting = ""
         self.batch: Any = None

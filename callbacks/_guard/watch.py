@@ -56,6 +56,7 @@ class Watch:
         run.batches_started += 1
         if run.is_probed is not self._schedule.is_probed:
             run.set_probed(self._schedule.is_probed)
+        run.is_traced = run.is_probed and self._schedule.take_trace()
         # A step that raised, in code that caught the exception, never came back up.
         self._updates.depth = 0
         run.send("on_train_batch_start", batch)
@@ -63,7 +64,7 @@ class Watch:
             self._announce_if_alone()
         if run.is_probed:
             self._max_steps = run.trainer.max_steps
-            if self._schedule.take_trace():
+            if run.is_traced:
                 run.wants_trace = True
                 self._tracer.start()
 

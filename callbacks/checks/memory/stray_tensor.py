@@ -98,13 +98,13 @@ class StrayTensor(Check):
 
     @override
     def on_train_batch_start(self, batch: Any) -> None:
-        self._strays, self._feeding = self._find(), set()
-        tensors = {path: t for path, s in self._strays.items() if (t := s.tensor()) is not None}
-        self._flow = TensorFlow(tensors) if tensors else None
+        self._flow = None
+        if self.run.is_traced:
+            self._follow_strays()
 
     @override
     def on_traced_eval_start(self, batch: Any) -> None:
-        self.on_train_batch_start(batch)
+        self._follow_strays()
 
     @override
     def on_module_end(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -140,6 +140,11 @@ class StrayTensor(Check):
         if self._flow and self.run.command == "predict":
             self._feeding |= self._flow.sources_of(outputs)
         self.on_train_batch_end(outputs, batch)
+
+    def _follow_strays(self) -> None:
+        self._strays, self._feeding = self._find(), set()
+        tensors = {path: t for path, s in self._strays.items() if (t := s.tensor()) is not None}
+        self._flow = TensorFlow(tensors) if tensors else None
 
     def _find(self) -> dict[str, _Stray]:
         parts = [(p, m) for p, m in named_parts(self.run.module) if not isinstance(m, Metric)]
