@@ -40,6 +40,8 @@ class Run:
         is_distributed: Whether there are other ranks to meet.
         meeting: Why the ranks are sharing: "probe", "evaluation", "epoch" or "end".
         wants_trace: A check sets this to have the next evaluation batch traced.
+        operations_seen: Each traced operation's name, with the class of the module that ran it.
+            When it grows, the model has taken a new path.
     """
 
     def __init__(self, trainer: Any, module: LightningModule, guard: Any) -> None:
@@ -49,6 +51,7 @@ class Run:
         self.activity = "training" if self.command == "fit" else "setting up"
         self.is_probed = self.is_traced = self.is_busy = self.is_distributed = False
         self.wants_trace = True
+        self.operations_seen: set[tuple[str, type | None]] = set()
         self.meeting = ""
         self.batch: Any = None
         self.batches_started = self.last_update = 0

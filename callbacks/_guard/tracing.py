@@ -113,6 +113,7 @@ class Tracer(TorchFunctionMode):
         result = func(*args, **kwargs)
         if self._is_visible():
             name = getattr(func, "__name__", "")
+            self._note_operation(name)
             if name not in self._by_name:
                 self._by_name[name] = [
                     (listener, handler)
@@ -125,6 +126,13 @@ class Tracer(TorchFunctionMode):
                     for listener, handler in handlers:
                         self._run.call(listener, handler, operation)
         return result
+
+    def _note_operation(self, name: str) -> None:
+        if self._modules:
+            self._run.operations_seen.add((name, type(self._modules[-1])))
+        # Lightning's own work would count too: it logs in evaluation, and clears `.grad`.
+        elif self._run.activity == "training" and name not in ("__get__", "__set__"):
+            self._run.operations_seen.add((name, None))
 
     def _is_visible(self) -> bool:
         # Under vmap values can't be read, and a backward pass only repeats checkpointed layers.

@@ -29,7 +29,7 @@ _MIXES_BY_DESIGN = re.compile(
     r"Graph|GCN|GNN|GAT|MessagePassing|Mini[bB]atch|Std[dD]ev|Sinkhorn|Mix[uU]p|Contrastive"
     r"|Mo[eE]|Router|Expert|Quant(?!ile)"
 )
-_SHORTEST_GAP = 128
+_SHORTEST_GAP = 512
 _WHY = "Predictions change with the batch's size and order, and scores use other samples' data."
 
 
@@ -40,8 +40,9 @@ class BatchMixing(Check):
         The model still trains, but its predictions change with the size and order of the batch,
         so it behaves differently once deployed. The usual causes are a forgotten `batch_first`, a
         softmax or mean over dimension 0, and a `view` where a `permute` was needed. The guard
-        repeats a forward pass on the side with one sample changed, in the first batch, in the
-        last epoch, and ever more rarely in between.
+        repeats a forward pass on the side with one sample changed, in the first batch, once the
+        weights have moved, when a probe shows an operation that is new, near the end, and ever
+        more rarely from about step 500 on.
 
     Failing:
         class Model(Base):
@@ -83,12 +84,13 @@ class BatchMixing(Check):
         self._step = self.observer(StepMixing)
         self._has_named_a_layer = False
         self._tried: set[nn.Module] = set()
-        self._round_step = self._round_epoch = 0
+        self._first_step = self._timed_step = self._timed_epoch = self._operations_known = 0
         self._softmax_line = ""
 
     @override
     def on_train_start(self) -> None:
-        self._round_step, self._round_epoch = self.run.step, self.run.trainer.current_epoch
+        self._first_step = self._timed_step = self.run.step
+        self._timed_epoch = self.run.trainer.current_epoch
 
     @override
     def on_operation(self, operation: Operation) -> None:
@@ -101,17 +103,13 @@ class BatchMixing(Check):
 
     @override
     def on_train_batch_end(self, outputs: Any, batch: Any) -> None:
-        trainer, step = self.run.trainer, self.run.step
-        is_ending = (
-            trainer.current_epoch + 1 == trainer.max_epochs or 0 <= trainer.max_steps - step <= 2
-        )
-        # A round costs about a step. The one near the end names a mistake that began late.
-        is_due = step >= 4 * self._round_step + _SHORTEST_GAP
-        if self._seen.calls and (
-            is_due or (is_ending and trainer.current_epoch > self._round_epoch)
-        ):
-            self._tried, self._round_step, self._round_epoch = set(), step, trainer.current_epoch
-        self._probe(trainer.train_dataloader)
+        # A mistake that begins late mostly brings operations that are new.
+        operations, is_due = len(self.run.operations_seen), self._is_time_for_a_round()
+        if self._seen.calls and (is_due or operations > self._operations_known):
+            self._tried, self._operations_known = set(), operations
+            if is_due:
+                self._timed_step, self._timed_epoch = self.run.step, self.run.trainer.current_epoch
+        self._probe(self.run.trainer.train_dataloader)
 
     @override
     def on_traced_eval_end(self, outputs: Any, batch: Any) -> None:
@@ -119,6 +117,16 @@ class BatchMixing(Check):
         if self._seen.calls or self._step.mixing:
             loaders = getattr(self.run.trainer, f"{self.run.eval_split}_dataloaders")
         self._probe(loaders)
+
+    def _is_time_for_a_round(self) -> bool:
+        """For mixing that brings no new operation, or that small weights have hidden so far."""
+        trainer, step = self.run.trainer, self.run.step
+        return (
+            self._timed_step == self._first_step < step
+            or step >= 4 * self._timed_step + _SHORTEST_GAP
+            or self._timed_epoch < trainer.current_epoch == (trainer.max_epochs or 0) - 1
+            or self._timed_step < trainer.max_steps - 2 <= step
+        )
 
     def _probe(self, loaders: Any) -> None:
         calls = [call for module, call in self._seen.calls.items() if module not in self._tried]

@@ -47,8 +47,9 @@ def repeat(
 ) -> Pass | None:
     """Repeats a call on changed copies of its inputs. Returns None if that can't be done."""
     result = Pass()
-    weights = {storage_of(weight) for weight in call.module.parameters()}
-    is_single = all(weight.dtype not in _HALF for weight in call.module.parameters())
+    parameters = list(call.module.parameters())
+    weights = set(map(storage_of, parameters))
+    is_single = all(weight.dtype not in _HALF for weight in parameters)
 
     def prepare(tensor: Tensor) -> Tensor:
         # Autocast is off here, so what it made half precise wouldn't suit the weights.

@@ -129,6 +129,61 @@ def test_mixing_that_begins_late_in_a_forward_that_is_called_directly_is_named()
     assert assert_named(RULE, Late).step >= 16
 
 
+class Changing(Scored):
+    """Has a layer that goes from one function to another when an epoch starts."""
+
+    def __init__(self, first, then, epoch):
+        super().__init__(net=nn.Sequential(mlp(outputs=6), Apply(first), nn.Linear(6, 3)))
+        self.then, self.epoch = then, epoch
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == self.epoch:
+            self.net[1].function = self.then
+
+
+@pytest.mark.parametrize("epoch", [3, 20])
+def test_mixing_that_brings_a_new_operation_is_named_at_the_next_probe(epoch):
+    build = partial(Changing, lambda x: x, lambda x: x - x.mean(0), epoch)
+
+    assert 8 * epoch <= assert_named(RULE, build, max_epochs=60).step <= 16 * epoch
+
+
+def test_mixing_that_brings_no_new_operation_is_named_long_before_the_end():
+    build = partial(Changing, lambda x: x.softmax(1), lambda x: x.softmax(0), 3)
+
+    assert assert_named(RULE, build, max_epochs=100).step < 8 * 99
+
+
+def test_mixing_that_begins_within_the_only_epoch_is_named_at_the_last_steps():
+    class Late(Scored):
+        def forward(self, inputs):
+            return self.net(inputs.softmax(0 if self.global_step > 3 else 1))
+
+    assert assert_named(RULE, Late, max_epochs=-1, max_steps=8).step == 7
+
+
+@pytest.mark.parametrize(("accumulation", "step"), [(1, 1), (4, 8)])
+def test_mixing_behind_a_head_that_starts_at_zero_is_named_once_it_has_moved(accumulation, step):
+    def build():
+        job = behind(lambda x: x - x.mean(0))()
+        nn.init.zeros_(job.net[2].weight)
+        return job
+
+    options = {"accumulate_grad_batches": accumulation, "max_epochs": 10}
+    assert assert_named(RULE, build, **options).step == step
+
+
+def test_a_model_that_never_changes_is_repeated_only_at_the_start_and_the_end(capsys):
+    def note_size(inputs):
+        print(len(inputs))
+        return inputs
+
+    run_job(behind(note_size), Guard(select=[RULE]), max_epochs=40)
+
+    # Two passes on five samples each: before training, after one update, and in the last epoch.
+    assert capsys.readouterr().out.split().count("5") == 6
+
+
 def test_a_forward_that_is_called_directly_is_repeated_on_its_original_argument():
     class Direct(Scored):
         def forward(self, inputs):
