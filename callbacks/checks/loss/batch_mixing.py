@@ -13,6 +13,7 @@ from lit_guide.callbacks._guard.layers import has_running_statistics
 from lit_guide.callbacks._guard.nests import is_dense
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
+from lit_guide.callbacks.checks.gradients.reading import is_ordinary, sample
 from lit_guide.callbacks.checks.loss.calls import OutermostCalls
 from lit_guide.callbacks.checks.loss.sample_axis import readings, stacks_samples
 from lit_guide.callbacks.checks.loss.sample_swap import Experiment
@@ -29,7 +30,10 @@ _MIXES_BY_DESIGN = re.compile(
     r"Graph|GCN|GNN|GAT|MessagePassing|Mini[bB]atch|Std[dD]ev|Sinkhorn|Mix[uU]p|Contrastive"
     r"|Mo[eE]|Router|Expert|Quant(?!ile)"
 )
-_SHORTEST_GAP = 512
+_FIRST_ROUTINE_STEP = 512
+# A gate such as LayerScale's hides its block at first, and has mostly opened after this long.
+_STEPS_TO_OPEN_A_GATE = 128
+_CLOSED_GATE = 0.01
 _WHY = "Predictions change with the batch's size and order, and scores use other samples' data."
 
 
@@ -40,9 +44,10 @@ class BatchMixing(Check):
         The model still trains, but its predictions change with the size and order of the batch,
         so it behaves differently once deployed. The usual causes are a forgotten `batch_first`, a
         softmax or mean over dimension 0, and a `view` where a `permute` was needed. The guard
-        repeats a forward pass on the side with one sample changed, in the first batch, once the
-        weights have moved, when a probe shows an operation that is new, near the end, and ever
-        more rarely from about step 500 on.
+        repeats a forward pass on the side with one sample changed, in the first batch, after the
+        first update, when a probe shows an operation that is new, and in the last epoch or just
+        before `max_steps`. Further passes get ever rarer. They begin after step 512, or after step
+        128 if a weight starts near zero, as a LayerScale gate does.
 
     Failing:
         class Model(Base):
@@ -82,7 +87,7 @@ class BatchMixing(Check):
         super().__init__(run)
         self._seen = self.observer(OutermostCalls)
         self._step = self.observer(StepMixing)
-        self._has_named_a_layer = False
+        self._has_named_a_layer = self._has_closed_gate = False
         self._tried: set[nn.Module] = set()
         self._first_step = self._timed_step = self._timed_epoch = self._operations_known = 0
         self._softmax_line = ""
@@ -121,9 +126,10 @@ class BatchMixing(Check):
     def _is_time_for_a_round(self) -> bool:
         """For mixing that brings no new operation, or that small weights have hidden so far."""
         trainer, step = self.run.trainer, self.run.step
+        earliest = _STEPS_TO_OPEN_A_GATE if self._has_closed_gate else _FIRST_ROUTINE_STEP
         return (
             self._timed_step == self._first_step < step
-            or step >= 4 * self._timed_step + _SHORTEST_GAP
+            or step >= max(4 * self._timed_step, earliest)
             or self._timed_epoch < trainer.current_epoch == (trainer.max_epochs or 0) - 1
             or self._timed_step < trainer.max_steps - 2 <= step
         )
@@ -141,6 +147,8 @@ class BatchMixing(Check):
                     self.run.not_checked[self.rule] = f"a forward pass uses {obstacle}"
                 else:
                     self._try(*experiments)
+                    if self.run.batches_started <= 1:
+                        self._has_closed_gate |= _has_closed_gate(call.module)
         # Whatever was excused in a layer, the step would show the same mistake again.
         if not self._has_named_a_layer:
             self._judge_step(loaders)
@@ -194,6 +202,15 @@ def _may_mix(module: nn.Module) -> bool:
     if not is_network and any(_SCORES_A_BATCH.search(b.__name__) for b in type(module).__mro__):
         return False
     return not all(map(_cannot_mix, module.modules()))
+
+
+def _has_closed_gate(module: nn.Module) -> bool:
+    """Whether some trainable weight other than a bias is close to zero throughout."""
+    return any(
+        bool((sample(weight).float().abs() < _CLOSED_GATE).all())
+        for name, weight in module.named_parameters()
+        if is_ordinary(weight) and weight.requires_grad and "bias" not in name
+    )
 
 
 def _cannot_mix(layer: nn.Module) -> bool:

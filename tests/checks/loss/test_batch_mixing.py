@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from lit_guide import GuideDataModule
 from lit_guide.callbacks import Guard
@@ -171,6 +171,30 @@ def test_mixing_behind_a_head_that_starts_at_zero_is_named_once_it_has_moved(acc
 
     options = {"accumulate_grad_batches": accumulation, "max_epochs": 10}
     assert assert_named(RULE, build, **options).step == step
+
+
+@pytest.mark.parametrize("sanity_batches", [0, 2])
+def test_mixing_behind_a_gate_that_opens_slowly_is_named_in_a_run_of_one_epoch(sanity_batches):
+    class Gated(Scored):
+        def __init__(self):
+            super().__init__()
+            self.gate = nn.Parameter(torch.full((4,), 1e-6))
+
+        def forward(self, inputs):
+            return self.net(inputs + self.gate * inputs.mean(0))
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), lr=1e-3)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.optimizers().param_groups[0]["lr"] = 1e-3 * min(1, batch_idx / 50)
+
+        def train_dataloader(self):
+            return DataLoader(super().train_dataloader().dataset, 8, sampler=[*range(64)] * 25)
+
+    finding = assert_named(RULE, Gated, max_epochs=1, num_sanity_val_steps=sanity_batches)
+
+    assert 128 < finding.step < 200
 
 
 def test_a_model_that_never_changes_is_repeated_only_at_the_start_and_the_end(capsys):
