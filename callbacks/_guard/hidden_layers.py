@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lit_guide.callbacks._support.compiled_names import uncompiled
-from lit_guide.callbacks._support.searching import glance
+from lit_guide.callbacks._support.searching import fields_of, glance, is_of
 
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 _LIBRARIES = ("torch.", "lightning.", "pytorch_lightning.", "torchmetrics.", "lit_guide.")
@@ -33,11 +33,11 @@ def hidden_layers(root: nn.Module, helpers: Iterable[tuple[str, Any]] = ()) -> d
         path, owner = owners.popleft()
         for name in sorted(vars(owner).keys() - _MODULE_FIELDS):
             value = vars(owner)[name]
-            if isinstance(value, _LEAVES):
+            if is_of(value, _LEAVES):
                 continue
             values = _within(uncompiled(f"{path}.{name}".lstrip(".")), value, 0)
             for place, held in islice(values, _MOST_VALUES_PER_ATTRIBUTE):
-                if isinstance(held, nn.Module) and held not in known:
+                if is_of(held, nn.Module) and held not in known:
                     parts = [(p, m) for p, m in held.named_modules(prefix=place) if m not in known]
                     known.update(part for _, part in parts)
                     found.update((part, part_path) for part_path, part in parts)
@@ -47,14 +47,14 @@ def hidden_layers(root: nn.Module, helpers: Iterable[tuple[str, Any]] = ()) -> d
 
 def _within(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
     yield path, value
-    if depth == _DEEPEST or isinstance(value, (nn.Module, *_LEAVES)):
+    if depth == _DEEPEST or is_of(value, (nn.Module, *_LEAVES)):
         return
-    if isinstance(value, dict):
+    if is_of(value, dict):
         items = ((f"{path}[{key!r}]", item) for key, item in dict.items(value))
-    elif isinstance(value, (list, tuple, set, deque)):
+    elif is_of(value, (list, tuple, set, deque)):
         items = ((f"{path}[{index}]", item) for index, item in enumerate(value))
     elif not _is_from_a_library(value):
-        items = ((f"{path}.{key}", item) for key, item in getattr(value, "__dict__", {}).items())
+        items = ((f"{path}.{key}", item) for key, item in fields_of(value).items())
     else:
         return
     for place, item in glance(items, _MOST_ITEMS):

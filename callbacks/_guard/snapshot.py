@@ -93,7 +93,7 @@ def _keep(undo: ExitStack, value: Any, depth: int) -> None:
 
 def _is_passive_helper(value: Any) -> bool:
     """What changes in a background writer or a prefetcher is its thread's work, and must stand."""
-    if callable(value) or not isinstance(getattr(value, "__dict__", None), dict):
+    if callable(value) or not type(value).__dictoffset__:
         return False
     return not any(is_concurrent(type(part)) for part in (value, *vars(value).values()))
 

@@ -20,6 +20,11 @@ def is_capturing() -> bool:
     return torch.compiler.is_compiling() or torch._C._is_tracing()
 
 
+def _is_watched(module: nn.Module) -> bool:
+    # `torch.jit.freeze` leaves a module without a mode, weights or layers: a plain function.
+    return not is_capturing() and hasattr(module, "training")
+
+
 _eager_users = 0
 _eager_stance = ExitStack()
 
@@ -53,12 +58,12 @@ class ModuleHooks:
         after: Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Any], None],
     ) -> None:
         def call_before(module: nn.Module, args: tuple[Any, ...]) -> None:
-            if not is_capturing():
+            if _is_watched(module):
                 before(module, args)
 
         def call_after(module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
             # After an exception, torch leaves out the keyword arguments.
-            if not is_capturing():
+            if _is_watched(module):
                 after(module, args, rest[0] if len(rest) == 2 else {}, rest[-1])
 
         handles = (

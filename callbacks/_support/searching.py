@@ -109,8 +109,12 @@ def has_fields(kind: type) -> bool:
     return _opener(kind) is _fields
 
 
+def is_of(value: Any, kinds: Any) -> bool:
+    """Unlike `isinstance`, this neither wakes a lazy proxy nor fails on a dead weak one."""
+    return issubclass(type(value), kinds)
+
+
 def is_tensor(value: Any) -> bool:
-    """Unlike `isinstance`, this doesn't wake a lazy proxy."""
     return issubclass(type(value), Tensor)
 
 

@@ -14,7 +14,7 @@ import torch
 
 from lit_guide.callbacks._guard.attributes import own_classes, with_nested
 from lit_guide.callbacks._support.namespaces import is_a
-from lit_guide.callbacks._support.searching import entries_of
+from lit_guide.callbacks._support.searching import entries_of, is_of
 from lit_guide.callbacks.checks.data.structure import attributes, dataset_of, length, name_of
 
 GENERATORS = (np.random.RandomState, np.random.Generator, random.Random, torch.Generator)
@@ -56,25 +56,27 @@ def ingredients_of(loader: Any) -> Ingredients:
     found = Ingredients()
     dataset = dataset_of(loader)
     functions = [(name, attributes(loader).get(name)) for name in ("collate_fn", "worker_init_fn")]
-    queue = deque([(name_of(loader), dataset), *functions])
+    queue: deque[tuple[str, Any]] = deque([(name_of(loader), dataset), *functions])
     seen: dict[int, Any] = {}
     enough = min(length(dataset) or 16, 16)
     while queue and len(seen) < _MOST_OBJECTS:
         path, value = queue.popleft()
-        if id(value) in seen or isinstance(value, str | int | float | ModuleType | type | None):
+        if id(value) in seen or is_of(value, str | int | float | ModuleType | type | None):
             continue
         seen[id(value)] = value
-        if isinstance(value, GENERATORS):
+        if is_of(value, GENERATORS):
             found.generators[path] = value
-        elif isinstance(value, io.IOBase) or _package(type(value)) == "multiprocessing":
+        elif is_of(value, io.IOBase) or _package(type(value)) == "multiprocessing":
             found.is_shared = True
-        elif isinstance(value, torch.Tensor | np.ndarray):
+        elif is_of(value, torch.Tensor) and (value.is_nested or torch.nn.parameter.is_lazy(value)):
+            found.has_samples |= value.is_nested and value.size(0) >= enough
+        elif is_of(value, torch.Tensor | np.ndarray):
             found.has_samples |= value.ndim > 1 and len(value) >= enough
-            if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            if is_of(value, torch.Tensor) and value.layout == torch.strided:
                 found.is_shared |= value.is_cpu and value.ndim < 2 and value.is_shared()
         else:
-            if isinstance(value, list) and len(value) >= enough:
-                found.has_samples |= not isinstance(value[0], int | float)
+            if is_of(value, list) and len(value) >= enough:
+                found.has_samples |= not is_of(value[0], int | float)
             queue.extend(_held_by(value, path, found.names))
     return found
 
@@ -84,17 +86,17 @@ def _package(value: Any) -> str:
 
 
 def _held_by(value: Any, path: str, names: set[str]) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, FunctionType):
+    if is_of(value, FunctionType):
         if _package(value) not in _FRAMEWORKS:
             yield from _used_by(value, names)
     # A LightningModule leads to everything else in the run.
     elif not is_a(value, "LightningModule"):
         yield from ((path + step, item) for step, item in entries_of(value, _MOST_ITEMS))
-        if isinstance(value, MethodType):
+        if is_of(value, MethodType):
             yield path, value.__func__
         for kind in own_classes([value]):
             for name, item in vars(kind).items():
-                if name != "__init__" and isinstance(item, (FunctionType, *GENERATORS)):
+                if name != "__init__" and is_of(item, (FunctionType, *GENERATORS)):
                     yield f"{path}.{name}", item
 
 

@@ -24,6 +24,7 @@ from torch.utils.data import (
 
 from lit_guide.callbacks._guard.nests import is_dense
 from lit_guide.callbacks._support import internals
+from lit_guide.callbacks._support.searching import is_of
 from lit_guide.callbacks.checks.data.fingerprints import (
     Leaf,
     has_many_possible_values,
@@ -143,7 +144,7 @@ def _follow(dataset: Any, indices: np.ndarray, depth: int = 8) -> list[Part]:
             for part in _follow(inner, indices[(start <= indices) & (indices < end)] - start)
         ]
     held = attributes(dataset)
-    inner = [value for value in held.values() if isinstance(value, Dataset)]
+    inner = [value for value in held.values() if is_of(value, Dataset)]
     if len(inner) == 1 or isinstance(dataset, Subset):
         source = held.get("dataset", inner[0] if inner else None)
         chosen = _as_indices(held.get("indices"))
@@ -208,7 +209,7 @@ def stored_rows(dataset: Any, indices: np.ndarray | None = None) -> Leaf | None:
 def rows_behind(loader: Any) -> Leaf | None:
     """The stored inputs of a dataset or stream, or of the TensorDataset that it holds."""
     dataset = dataset_of(loader)
-    inner = [value for value in attributes(dataset).values() if isinstance(value, TensorDataset)]
+    inner = [value for value in attributes(dataset).values() if is_of(value, TensorDataset)]
     return stored_rows(inner[0] if inner else dataset)
 
 
@@ -217,7 +218,7 @@ def source_of(dataset: Any) -> Hashable:
     size, held = len(dataset), attributes(dataset)
     places = np.arange(0, size, size // 12 + 1)
     # Equal file names may lie in different folders.
-    settings = tuple(str(value) for value in held.values() if isinstance(value, str | PurePath))
+    settings = tuple(str(value) for value in held.values() if is_of(value, str | PurePath))
     rows = stored_rows(dataset, places)
     if rows is not None and has_many_possible_values(rows.values):
         return size, settings, rows.prints.tobytes()

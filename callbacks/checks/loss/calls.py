@@ -75,7 +75,7 @@ class OutermostCalls(Observer):
         if self._outermost is not None:
             return
         # DDP calls the LightningModule with its forward replaced by the step.
-        if module._modules.get("module") is self.run.module:
+        if _child(module, "module") is self.run.module:
             self._is_redirected = True
         elif self._is_redirected and module is self.run.module:
             self._is_redirected = False
@@ -101,12 +101,8 @@ class OutermostCalls(Observer):
         if module is self._outermost:
             self._outermost = None
             if output is not None:
-                self._add(
-                    module._modules.get("_orig_mod") or module,
-                    args,
-                    kwargs,
-                    self._kept_layout_at_call,
-                )
+                uncompiled = _child(module, "_orig_mod") or module
+                self._add(uncompiled, args, kwargs, self._kept_layout_at_call)
 
     @property
     def is_in_call(self) -> bool:
@@ -149,6 +145,11 @@ class OutermostCalls(Observer):
             owner, *args = (frame.f_locals.get(name) for name in names)
             if owner is root:
                 self._add(root, tuple(args), {}, keeps_layout=False)
+
+
+def _child(module: nn.Module, name: str) -> nn.Module | None:
+    # A scripted module's table of children has no `get`.
+    return dict(module._modules.items()).get(name)
 
 
 @lru_cache(maxsize=16)

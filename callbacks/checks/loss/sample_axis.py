@@ -7,6 +7,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, default_collate
 
 from lit_guide.callbacks._guard.nests import is_dense, named_tensors, storage_of
+from lit_guide.callbacks._support.searching import is_tensor
 from lit_guide.callbacks.checks.data.structure import has_transfer_hook
 from lit_guide.callbacks.checks.loss.calls import Call
 from lit_guide.callbacks.checks.loss.sample_swap import Experiment
@@ -94,7 +95,9 @@ def _has_edges(module: nn.Module, inputs: list[Tensor], features: Tensor, size: 
         features.ndim > 2 or not features.is_floating_point()
     )
     for tensor in (*inputs, *held):
-        if not isinstance(tensor, Tensor) or tensor is features or nn.parameter.is_lazy(tensor):
+        if not is_tensor(tensor) or tensor is features:
+            continue
+        if tensor.is_nested or nn.parameter.is_lazy(tensor):
             continue
         if not is_dense(tensor) or (tensor.shape == (size, size) and not is_sequence):
             return True

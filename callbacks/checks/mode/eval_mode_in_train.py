@@ -129,7 +129,9 @@ class EvalModeInTrain(Check):
                     norms[path] = layer
                 continue
             around = [layer] if has_weights(layer) else neighbours(layer, parents)
-            is_trainable = bool(around) and all(all(_trained(part, trained)) for part in around)
+            is_trainable = bool(around) and all(
+                has_weights(part) and all(_trained(part, trained)) for part in around
+            )
             if is_trainable or any(self._learns_in_eval_mode(part, trained) for part in around):
                 found[path] = layer
         if found:

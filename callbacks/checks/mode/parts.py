@@ -47,4 +47,8 @@ def neighbours(layer: nn.Module, parents: dict[nn.Module, nn.Module]) -> list[nn
 
 
 def _is_weighted_part(module: nn.Module | None) -> bool:
-    return module is not None and has_weights(module) and not keeps_running_statistics(module)
+    if module is None or keeps_running_statistics(module):
+        return False
+    # A quantized layer's weights are no parameters.
+    homes = (type(layer).__module__ for layer in module.modules())
+    return has_weights(module) or any(home.startswith("torch.ao.nn.quantized") for home in homes)

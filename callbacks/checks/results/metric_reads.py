@@ -16,6 +16,7 @@ from lit_guide.callbacks._guard.stand_ins import restore
 from lit_guide.callbacks._support import internals, position
 from lit_guide.callbacks._support.module_hooks import is_capturing
 from lit_guide.callbacks._support.namespaces import is_a
+from lit_guide.callbacks._support.searching import is_of
 from lit_guide.callbacks.checks.results.monitors import validates_within_epochs
 from lit_guide.callbacks.checks.results.score_keepers import kept_values
 
@@ -190,7 +191,7 @@ class MetricReads(Observer):
         found: dict[int, tuple[str, Metric]] = {}
         inner: set[int] = set()
         for path, value in kept_values(self.run):
-            if not isinstance(value, Metric):
+            if not is_of(value, Metric):
                 continue
             if isinstance(value, MinMaxMetric | Running):
                 # These keep their inner metric going, or swap its state, by design.

@@ -50,4 +50,7 @@ def as_number(value: Any) -> float | None:
     if type(value) is Tensor:
         is_readable = value.numel() == 1 and not (value.is_meta or value.is_complex())
         return float(value.detach()) if is_readable and not value.is_sparse else None
-    return float(value) if isinstance(value, Real) else None
+    try:
+        return float(value) if issubclass(type(value), Real) else None
+    except OverflowError:
+        return None

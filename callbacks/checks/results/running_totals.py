@@ -13,6 +13,7 @@ from torch import Tensor
 from lit_guide.callbacks._guard.container_sizes import capacity, longest_window
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support import internals
+from lit_guide.callbacks._support.searching import is_of
 from lit_guide.callbacks.checks.results.list_reads import logs_and_reads_whole
 from lit_guide.callbacks.checks.results.monitors import as_number
 from lit_guide.callbacks.checks.results.score_keepers import (
@@ -121,7 +122,7 @@ class RunningTotals:
         for path, value in kept_values(self._run):
             if type(value) is list:
                 sizes[path], lists[path] = len(value), value
-            elif isinstance(value, _NUMBERS) and (number := as_number(value)) is not None:
+            elif is_of(value, _NUMBERS) and (number := as_number(value)) is not None:
                 sizes[path] = number
         return sizes, lists
 

@@ -9,7 +9,13 @@ from torch import nn
 from torchmetrics import Metric
 
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._support.searching import entries_of, fields_of, is_library, per_class
+from lit_guide.callbacks._support.searching import (
+    entries_of,
+    fields_of,
+    is_library,
+    is_of,
+    per_class,
+)
 
 LOG_METHODS = frozenset({"log", "log_dict"})
 _BOOKKEEPING = frozenset(vars(nn.Module())) | {"_hparams", "_hparams_initial", "_trainer"}
@@ -20,6 +26,8 @@ _CLOCKS = re.compile(r"(?<!en)time|elapsed|seconds|duration")
 _DEEPEST = 4
 # A longer container holds data, and walking it would cost as much as the data is long.
 _MOST_ITEMS = 64
+
+_Entry = tuple[str, Any]
 
 
 def is_meant_to_last(path: str) -> bool:
@@ -49,32 +57,34 @@ def owners(run: Run) -> Iterator[tuple[str, Any]]:
             yield f"{type(callback).__name__}.", callback
 
 
-def kept_values(run: Run) -> list[tuple[str, Any]]:
+def kept_values(run: Run) -> list[_Entry]:
     """Every value within reach of an owner, apart from torch's own layers, with its path."""
     roots = list(owners(run))
     seen = {id(owner) for _, owner in roots} | {id(run.trainer), id(run.trainer.datamodule)}
-    found: list[tuple[str, Any]] = []
-
-    def walk(prefix: str, entries: Iterable[tuple[str, Any]], depth: int) -> None:
-        for step, value in entries:
-            if (kind := type(value)) in _SCALARS:
-                found.append((prefix + step, value))
-            elif id(value) not in seen:
-                seen.add(id(value))
-                path, (is_layer, is_torchs, is_sealed, is_own) = prefix + step, _traits(kind)
-                if not (is_layer and is_torchs):
-                    found.append((path, value))
-                if not is_layer:
-                    if depth and _may_keep_score(value, is_own):
-                        walk(path, entries_of(value, _MOST_ITEMS), depth - 1)
-                elif not is_sealed:
-                    walk(f"{path}.", _attributes(value), depth)
-                elif layers := vars(value).get("_modules"):
-                    walk(f"{path}.", layers.items(), depth)
-
+    found: list[_Entry] = []
     for prefix, owner in roots:
-        walk(prefix, _attributes(owner), _DEEPEST)
+        _walk(prefix, _attributes(owner), _DEEPEST, seen, found)
     return found
+
+
+def _walk(
+    prefix: str, entries: Iterable[_Entry], depth: int, seen: set[int], found: list[_Entry]
+) -> None:
+    for step, value in entries:
+        if (kind := type(value)) in _SCALARS:
+            found.append((prefix + step, value))
+        elif id(value) not in seen:
+            seen.add(id(value))
+            path, (is_layer, is_torchs, is_sealed, is_own) = prefix + step, _traits(kind)
+            if not (is_layer and is_torchs):
+                found.append((path, value))
+            if not is_layer:
+                if depth and _may_keep_score(value, is_own):
+                    _walk(path, entries_of(value, _MOST_ITEMS), depth - 1, seen, found)
+            elif not is_sealed:
+                _walk(f"{path}.", _attributes(value), depth, seen, found)
+            elif layers := vars(value).get("_modules"):
+                _walk(f"{path}.", layers.items(), depth, seen, found)
 
 
 class _Traits(NamedTuple):
@@ -101,12 +111,12 @@ def _traits(kind: type) -> _Traits:
     )
 
 
-def _attributes(owner: Any) -> list[tuple[str, Any]]:
+def _attributes(owner: Any) -> list[_Entry]:
     fields = vars(owner).get("_modules", {}) if _traits(type(owner)).is_sealed else fields_of(owner)
     return [entry for entry in fields.items() if entry[0] not in _BOOKKEEPING]
 
 
 def _may_keep_score(value: Any, is_own: bool) -> bool:
-    if isinstance(value, (list, tuple)):
-        return bool(value) and isinstance(value[0], nn.Module)
-    return (is_own and not callable(value)) or isinstance(value, (dict, SimpleNamespace))
+    if is_of(value, (list, tuple)):
+        return bool(value) and is_of(value[0], nn.Module)
+    return (is_own and not callable(value)) or is_of(value, (dict, SimpleNamespace))

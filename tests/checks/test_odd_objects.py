@@ -1,0 +1,135 @@
+"""What a job holds or calls must not break a check, nor hide a mistake beside it."""
+
+import gc
+import weakref
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset
+
+from lit_guide.callbacks import Guard
+from tests.checks.jobs import Job, assert_named, findings_of, run_job
+from tests.helpers import blobs
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*(torch.jit|quantiz).* deprecated"),
+    pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors"),
+]
+
+
+def backbone():
+    layers = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1), nn.Tanh())
+    return layers.eval().requires_grad_(False)
+
+
+EXPORTS = {
+    "scripted": lambda: torch.jit.script(backbone()),
+    "traced": lambda: torch.jit.trace(backbone(), torch.ones(8, 4)),
+    # It has no `training`, so Lightning accepts it only where it isn't registered.
+    "frozen": lambda: torch.jit.freeze(torch.jit.script(backbone())),
+    "quantized": lambda: torch.ao.quantization.quantize_dynamic(backbone(), {nn.Linear}),
+}
+
+
+class WithBackbone(Job):
+    def __init__(self, export, finish=lambda scores: scores):
+        super().__init__()
+        self.held, self.finish = [EXPORTS[export]()], finish
+        if export != "frozen":
+            self.backbone = self.held[0]
+
+    def loss(self, batch):
+        features = self.held[0](batch[0])
+        scores = self(features)
+        self.held[0](features)
+        return F.cross_entropy(self.finish(scores), batch[1])
+
+    def on_train_epoch_end(self):
+        self.level = float(self.held[0](torch.ones(8, 4)).mean())
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+def test_an_exported_backbone_draws_no_warning(export):
+    assert all(f.severity == "hint" for f in findings_of(lambda: WithBackbone(export)))
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+def test_a_mistake_behind_an_exported_backbone_is_named(export):
+    assert_named("loss-input", lambda: WithBackbone(export, lambda scores: scores.softmax(1)))
+
+
+class LazyProxy:
+    @property
+    def __class__(self):
+        raise RuntimeError("This would load what it stands for.")
+
+
+VALUES = {
+    "weak proxy": weakref.proxy,
+    "dead weak proxy": lambda job: weakref.proxy(nn.Linear(2, 2)),
+    "lazy proxy": lambda job: LazyProxy(),
+    "huge integer": lambda job: 10**400,
+    "nested tensor": lambda job: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
+    "lazy buffer": lambda job: nn.parameter.UninitializedBuffer(),
+}
+
+
+class Rows(Dataset):
+    def __init__(self):
+        self.rows = blobs(64)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+class Holder(pl.Callback):
+    pass
+
+
+class MixesAndHolds(Job):
+    def __init__(self, make):
+        super().__init__()
+        self.rows, self.holder = Rows(), Holder()
+        for owner in (self, self.net, self.rows, self.holder):
+            vars(owner).update(odd=make(self), odds=[make(self)], by_name={"odd": make(self)})
+
+    def forward(self, inputs):
+        return self.net(inputs - inputs.mean(0))
+
+    def train_dataloader(self):
+        return DataLoader(self.rows, batch_size=8, shuffle=True)
+
+    def trainer_options(self):
+        return {"callbacks": [self.holder]}
+
+
+@pytest.mark.parametrize("value", VALUES)
+def test_an_odd_attribute_changes_no_verdict(value):
+    findings = findings_of(lambda: MixesAndHolds(VALUES[value]))
+
+    assert [f.rule for f in findings if f.severity != "hint"] == ["batch-mixing"]
+
+
+def test_a_replaced_attribute_is_freed_without_the_cycle_collector():
+    alive, counts = weakref.WeakSet(), []
+
+    class KeepsLast(Job):
+        def training_step(self, batch, batch_idx):
+            self.last = self(batch[0]).detach()
+            alive.add(self.last)
+            counts.append(len(alive))
+            return self.loss(batch)
+
+    gc.disable()
+    try:
+        run_job(KeepsLast, Guard(), max_epochs=6)
+    finally:
+        gc.enable()
+
+    assert max(counts) == 1
