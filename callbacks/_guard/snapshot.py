@@ -93,9 +93,14 @@ def _keep(undo: ExitStack, value: Any, depth: int) -> None:
 
 def _is_passive_helper(value: Any) -> bool:
     """What changes in a background writer or a prefetcher is its thread's work, and must stand."""
-    if callable(value) or not type(value).__dictoffset__:
+    try:
+        fields = None if callable(value) else getattr(value, "__dict__", None)
+    except ReferenceError:
+        # A weak proxy has outlived its object.
         return False
-    return not any(is_concurrent(type(part)) for part in (value, *vars(value).values()))
+    return isinstance(fields, dict) and not any(
+        is_concurrent(type(part)) for part in (value, *fields.values())
+    )
 
 
 def _keep_fields(undo: ExitStack, value: Any) -> None:

@@ -124,6 +124,8 @@ def fields_of(value: Any) -> dict[str, Any]:
         fields = dict(object.__getattribute__(value, "__dict__"))
     except AttributeError:
         fields = {}
+    # A config that fills its `__dict__` from a file may have numbers as keys.
+    fields = {name: field for name, field in fields.items() if isinstance(name, str)}
     for slot in slots_of(type(value)):
         try:
             fields[slot.__name__] = slot.__get__(value)

@@ -1,6 +1,7 @@
 """What a job holds or calls must not break a check, nor hide a mistake beside it."""
 
 import gc
+import threading
 import weakref
 
 import lightning.pytorch as pl
@@ -8,10 +9,11 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, Dataset
 
 from lit_guide.callbacks import Guard
-from tests.checks.jobs import Job, assert_named, findings_of, run_job
+from tests.checks.jobs import Job, assert_named, assert_sound, findings_of, run_job
 from tests.helpers import blobs
 
 pytestmark = [
@@ -67,10 +69,16 @@ class LazyProxy:
         raise RuntimeError("This would load what it stands for.")
 
 
+class Config:
+    def __init__(self, entries):
+        self.__dict__.update(entries)
+
+
 VALUES = {
     "weak proxy": weakref.proxy,
     "dead weak proxy": lambda job: weakref.proxy(nn.Linear(2, 2)),
     "lazy proxy": lambda job: LazyProxy(),
+    "numbers as field names": lambda job: Config({0: "cat", "rate": 0.1}),
     "huge integer": lambda job: 10**400,
     "nested tensor": lambda job: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
     "lazy buffer": lambda job: nn.parameter.UninitializedBuffer(),
@@ -114,6 +122,65 @@ def test_an_odd_attribute_changes_no_verdict(value):
     findings = findings_of(lambda: MixesAndHolds(VALUES[value]))
 
     assert [f.rule for f in findings if f.severity != "hint"] == ["batch-mixing"]
+
+
+def test_a_threads_own_state_is_put_back_after_a_side_pass():
+    class Counts(Job):
+        def __init__(self):
+            super().__init__()
+            self.local = threading.local()
+            self.local.calls = 0
+
+        def forward(self, inputs):
+            self.local.calls += 1
+            return self.net(inputs) * (1 + self.local.calls / 100)
+
+    assert_sound(Counts)
+
+
+def test_a_quantizable_addition_does_not_pass_for_a_frozen_layer():
+    class Residual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.dropout = nn.Linear(4, 4), nn.Dropout(0.3).eval()
+            self.skip = torch.ao.nn.quantized.FloatFunctional()
+
+        def forward(self, inputs):
+            return self.skip.add(inputs, self.dropout(self.linear(inputs)))
+
+    assert_named("eval-mode-in-train", lambda: Job(nn.Sequential(Residual(), nn.Linear(4, 3))))
+
+
+class Packed(Job):
+    """Its batches are packed as they are collated."""
+
+    def __init__(self, ruined_at=None):
+        super().__init__(nn.GRU(1, 3))
+        self.ruined_at = ruined_at
+
+    def forward(self, inputs):
+        if self.global_step == self.ruined_at:
+            self.net.bias_hh_l0.data.fill_(-torch.inf)
+        return self.net(inputs)[1][0]
+
+    def train_dataloader(self):
+        return DataLoader(blobs(64), batch_size=8, shuffle=True, collate_fn=packed)
+
+    def val_dataloader(self):
+        return DataLoader(blobs(32, seed=1), batch_size=8, collate_fn=packed)
+
+
+def packed(samples):
+    inputs, labels = zip(*samples, strict=True)
+    return pack_sequence([row[:, None] for row in inputs]), torch.stack(labels)
+
+
+def test_a_packed_batch_is_sound():
+    assert_sound(Packed)
+
+
+def test_a_packed_batch_is_replayed_to_find_where_a_nan_began():
+    assert_named("non-finite", lambda: Packed(ruined_at=5), where="net (GRU)")
 
 
 def test_a_replaced_attribute_is_freed_without_the_cycle_collector():

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.events import Observer
@@ -41,7 +41,7 @@ class Replay(Observer):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.obstacle = ""
-        self._calls: list[tuple[nn.Module, Any]] = []
+        self._calls: list[tuple[nn.Module, list[Any], TreeSpec]] = []
         self._known: dict[str, Any] = {}
         self._depth = 0
         self._has_learned = False
@@ -68,9 +68,11 @@ class Replay(Observer):
         is_wanted = not self._depth and not is_metric and len(self._calls) < _MOST_CALLS
         if is_wanted and not self._reach([module]).obstacle:
             with suppress(LookupError), torch.no_grad():
-                recipe = tree_map(self._find_source, (args, kwargs))
+                # They stay flat, since a PackedSequence can't be built from stand-ins.
+                leaves, layout = tree_flatten((args, kwargs))
+                recipe = [self._find_source(leaf) for leaf in leaves]
                 self._known |= _sources(output, f"call{len(self._calls)}")
-                self._calls.append((module, recipe))
+                self._calls.append((module, recipe, layout))
 
     @override
     def on_trace_end(self) -> None:
@@ -93,7 +95,7 @@ class Replay(Observer):
                 # It was a mask, which a softmax has used up.
                 culprit = None
 
-        modules = [module for module, _ in self._calls]
+        modules = [module for module, *_ in self._calls]
         precision = self.run.trainer.precision_plugin.forward_context()
         reach = self._reach([*modules, batch])
         with suppress(Exception), side_pass(self.run.module, reach), precision:
@@ -101,8 +103,8 @@ class Replay(Observer):
                 part._forward_hooks[-1] = after
                 vars(part)["_forward_hooks_with_kwargs"] = {-1: True}
             known = {name: _copied(part) for name, part in _sources(batch, "batch").items()}
-            for index, (module, recipe) in enumerate(self._calls):
-                args, kwargs = tree_map(lambda part: _rebuilt(part, known), recipe)
+            for index, (module, recipe, layout) in enumerate(self._calls):
+                args, kwargs = tree_unflatten([_rebuilt(part, known) for part in recipe], layout)
                 known.update(_sources(module(*args, **kwargs), f"call{index}"))
                 if culprit is not None:
                     break

@@ -49,6 +49,10 @@ def neighbours(layer: nn.Module, parents: dict[nn.Module, nn.Module]) -> list[nn
 def _is_weighted_part(module: nn.Module | None) -> bool:
     if module is None or keeps_running_statistics(module):
         return False
-    # A quantized layer's weights are no parameters.
-    homes = (type(layer).__module__ for layer in module.modules())
-    return has_weights(module) or any(home.startswith("torch.ao.nn.quantized") for home in homes)
+    return has_weights(module) or any(map(_has_packed_weights, module.modules()))
+
+
+def _has_packed_weights(layer: nn.Module) -> bool:
+    """A quantized layer's weights are no parameters."""
+    is_quantized = type(layer).__module__.startswith("torch.ao.nn.")
+    return is_quantized and any(hasattr(layer, name) for name in ("_weight_bias", "_weight"))
