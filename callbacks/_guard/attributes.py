@@ -10,7 +10,13 @@ import numpy as np
 from torch import Tensor, nn
 
 from lit_guide.callbacks._support.compiled_names import uncompiled
-from lit_guide.callbacks._support.searching import TORCHS_OWN, can_be_opened, has_fields, is_library
+from lit_guide.callbacks._support.searching import (
+    TORCHS_OWN,
+    can_be_opened,
+    copy_of_vars,
+    has_fields,
+    is_library,
+)
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
 
@@ -37,10 +43,16 @@ def named_parts(root: nn.Module) -> list[tuple[str, nn.Module]]:
 def attributes_of(owners: Iterable[tuple[str, Any]]) -> Iterator[Attribute]:
     """What named objects keep, apart from registered layers, parameters and buffers."""
     for path, owner in owners:
-        fields = vars(owner).copy()
+        fields = copy_of_vars(owner)
         for name in filterfalse(TORCHS_OWN.__contains__, fields):
             if type(value := fields[name]) not in _PLAIN and _may_hold_something(value):
                 yield Attribute(owner, path, name, value)
+
+
+def held_by(model: nn.Module) -> list[Any]:
+    """The buffers and the plain attributes of all its layers."""
+    kept = (value for part in model.modules() for value in copy_of_vars(part).values())
+    return [*model.buffers(), *kept]
 
 
 def helpers_of(trainer: Any) -> list[tuple[str, Any]]:

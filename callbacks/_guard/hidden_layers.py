@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lit_guide.callbacks._support.compiled_names import uncompiled
-from lit_guide.callbacks._support.searching import fields_of, glance, is_of
+from lit_guide.callbacks._support.searching import copy_of_vars, fields_of, glance, is_of
 
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 _LIBRARIES = ("torch.", "lightning.", "pytorch_lightning.", "torchmetrics.", "lit_guide.")
@@ -31,9 +31,9 @@ def hidden_layers(root: nn.Module, helpers: Iterable[tuple[str, Any]] = ()) -> d
     known = set(root.modules())
     while owners:
         path, owner = owners.popleft()
-        for name in sorted(vars(owner).keys() - _MODULE_FIELDS):
-            value = vars(owner)[name]
-            if is_of(value, _LEAVES):
+        fields = copy_of_vars(owner)
+        for name in sorted(fields.keys() - _MODULE_FIELDS):
+            if is_of(value := fields[name], _LEAVES):
                 continue
             values = _within(uncompiled(f"{path}.{name}".lstrip(".")), value, 0)
             for place, held in islice(values, _MOST_VALUES_PER_ATTRIBUTE):

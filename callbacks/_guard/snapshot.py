@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lit_guide.callbacks._guard.nests import storage_of
 from lit_guide.callbacks._guard.reach import CONTAINERS, LONGEST_CONTAINER, Reach, is_concurrent
-from lit_guide.callbacks._support.searching import SCALARS, has_fields, slots_of
+from lit_guide.callbacks._support.searching import SCALARS, glance, has_fields, slots_of
 
 _MODULE_FIELDS = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
 _UNSET: Any = object()
@@ -37,8 +37,9 @@ def keep_random_state(undo: ExitStack, root: Any) -> None:
 
 def keep_module(undo: ExitStack, module: nn.Module) -> None:
     """Takes every attribute, since code may get at one without spelling out its name."""
-    undo.callback(_refill, vars(module), dict(vars(module)))
-    for name, value in vars(module).items():
+    content = dict(vars(module))
+    undo.callback(_restore_attributes, vars(module), content)
+    for name, value in content.items():
         if name not in _MODULE_FIELDS and name not in ("_trainer", "_fabric"):
             _keep(undo, value, depth=3)
 
@@ -83,12 +84,21 @@ def _keep(undo: ExitStack, value: Any, depth: int) -> None:
         undo.callback(value.__delitem__, slice(len(value), None))
     elif issubclass(kind, CONTAINERS):
         if len(value) <= LONGEST_CONTAINER:
+            content = dict(value) if isinstance(value, dict) else [*value]
             if not isinstance(value, tuple):
-                undo.callback(_refill, value, dict(value) if isinstance(value, dict) else [*value])
-            for item in value.values() if isinstance(value, dict) else value:
+                undo.callback(_refill, value, content)
+            for item in content.values() if isinstance(content, dict) else content:
                 _keep(undo, item, depth - 1)
     elif depth > 1 and _is_passive_helper(value):
-        _keep(undo, vars(value), depth - 1)
+        _keep_attributes(undo, vars(value), depth - 1)
+
+
+def _keep_attributes(undo: ExitStack, fields: Any, depth: int) -> None:
+    if isinstance(fields, dict) and len(fields) <= LONGEST_CONTAINER:
+        content = dict(fields)
+        undo.callback(_restore_attributes, fields, content)
+        for item in content.values():
+            _keep(undo, item, depth - 1)
 
 
 def _is_passive_helper(value: Any) -> bool:
@@ -105,7 +115,7 @@ def _is_passive_helper(value: Any) -> bool:
 
 def _keep_fields(undo: ExitStack, value: Any) -> None:
     if type(value).__dictoffset__:
-        _keep(undo, object.__getattribute__(value, "__dict__"), depth=1)
+        _keep_attributes(undo, object.__getattribute__(value, "__dict__"), depth=1)
     for slot in slots_of(type(value)):
         undo.callback(_restore_slot, value, slot, _in_slot(value, slot))
 
@@ -141,7 +151,7 @@ def _restore_globals(names: dict[str, Any], content: dict[str, Any]) -> None:
         if now is value or type(now) is ModuleType:
             continue
         if value is _UNSET:
-            del names[name]
+            names.pop(name, None)
         else:
             names[name] = value
 
@@ -153,13 +163,21 @@ def _rebind(tensor: Tensor, data: Tensor, grad: Tensor | None) -> None:
         tensor.grad = grad
 
 
+def _restore_attributes(fields: dict[str, Any], content: dict[str, Any]) -> None:
+    """Leaves their order, since another thread must never find the object emptied."""
+    if not _holds_the_same(dict(fields), content):
+        for name in fields.keys() - content.keys():
+            fields.pop(name, None)
+        fields.update(content)
+
+
 def _refill(container: Any, content: Any) -> None:
     # An unchanged container stays untouched, since it may be read-only or watched by the compiler.
     if _holds_the_same(container, content):
         return
     if isinstance(container, dict):
         for key in container.keys() - content.keys():
-            del container[key]
+            container.pop(key, None)
         # A cache drops its entries by their order.
         if list(container) != list(content)[: len(container)]:
             container.clear()
@@ -172,7 +190,9 @@ def _refill(container: Any, content: Any) -> None:
 
 def _holds_the_same(container: Any, content: Any) -> bool:
     # A subclass's `len` may count something other than its items.
-    items = [*iter(container)]
+    items = glance(container)
     if len(items) != len(content) or not all(map(is_, items, content)):
         return False
-    return not isinstance(content, dict) or all(map(is_, container.values(), content.values()))
+    return not isinstance(content, dict) or all(
+        map(is_, glance(container.values()), content.values())
+    )

@@ -114,8 +114,17 @@ def is_of(value: Any, kinds: Any) -> bool:
     return issubclass(type(value), kinds)
 
 
+def starts_with(items: Iterable[Any], kinds: Any) -> bool:
+    return any(is_of(first, kinds) for first in glance(items, 1))
+
+
 def is_tensor(value: Any) -> bool:
     return issubclass(type(value), Tensor)
+
+
+def copy_of_vars(owner: Any) -> dict[str, Any]:
+    """Safe to go through while another thread sets an attribute. It runs no property."""
+    return dict(getattr(owner, "__dict__", {}))
 
 
 def fields_of(value: Any) -> dict[str, Any]:

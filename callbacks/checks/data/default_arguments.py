@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from lit_guide.callbacks._guard.methods import definition_of
-from lit_guide.callbacks._support.searching import fields_of, is_library
+from lit_guide.callbacks._support.searching import fields_of, glance, is_library
 
 CONTAINERS = (list, dict, set, deque, bytearray, nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _ADDERS = ("append", "extend", "insert", "add", "update", "setdefault")
@@ -90,8 +90,7 @@ def state_of(value: Any, depth: int = _DEEPEST) -> Any:
         ]
     if depth and isinstance(value, (list, tuple, dict, set, deque, bytearray)):
         items = value.items() if isinstance(value, dict) else value
-        first = zip(range(_MOST_ITEMS), items, strict=False)
-        return len(value), [state_of(item, depth - 1) for _, item in first]
+        return len(value), [state_of(item, depth - 1) for item in glance(items, _MOST_ITEMS)]
     if depth and _is_record(value):
         return state_of(fields_of(value), depth)
     return id(type(value))

@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._support import internals
+from lit_guide.callbacks._support.searching import copy_of_vars
 from lit_guide.callbacks.checks.data import structure
 from lit_guide.callbacks.checks.data.batches import Batches, Pass
 
@@ -84,7 +85,7 @@ class DroppedEvalSamples(Check):
 
     def _check_batches(self, reading: Pass) -> None:
         loader = reading.loader
-        batcher = structure.attributes(loader.batch_sampler) or structure.attributes(loader.sampler)
+        batcher = copy_of_vars(loader.batch_sampler) or copy_of_vars(loader.sampler)
         batch_size = batcher.get("batch_size")
         if not batcher.get("drop_last") or not isinstance(batch_size, int):
             return
@@ -167,6 +168,6 @@ def _stream_size(loader: Any) -> int | None:
     size = structure.length(loader.dataset)
     if size is not None:
         return size
-    held = structure.attributes(loader.dataset).values()
+    held = copy_of_vars(loader.dataset).values()
     tables = [value for value in held if hasattr(value, "tensors") or getattr(value, "ndim", 0) > 1]
     return len(tables[0]) if len(tables) == 1 else None

@@ -7,6 +7,7 @@ from torch.utils.data import RandomSampler, SequentialSampler
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._support.searching import copy_of_vars
 from lit_guide.callbacks.checks.data import structure
 from lit_guide.callbacks.checks.data.batches import Batches, Pass
 from lit_guide.callbacks.checks.data.fingerprints import begin_alike
@@ -164,8 +165,8 @@ def _are_same(first: _Delivery, second: _Delivery, path: str) -> bool:
 def _may_overlap(loader: Any) -> bool:
     sampler = structure.sampler_of(loader)
     is_shared_out = type(sampler).__name__.endswith(("DistributedSampler", "SamplerWrapper"))
-    is_split = is_shared_out and structure.attributes(sampler).get("num_replicas", 2) > 1
-    takes_rank_zero = is_split and structure.attributes(sampler).get("rank") == 0
+    is_split = is_shared_out and copy_of_vars(sampler).get("num_replicas", 2) > 1
+    takes_rank_zero = is_split and copy_of_vars(sampler).get("rank") == 0
     return takes_rank_zero or not (is_split or _stores_repeats(loader))
 
 

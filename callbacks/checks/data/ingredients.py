@@ -14,8 +14,8 @@ import torch
 
 from lit_guide.callbacks._guard.attributes import own_classes, with_nested
 from lit_guide.callbacks._support.namespaces import is_a
-from lit_guide.callbacks._support.searching import entries_of, is_of
-from lit_guide.callbacks.checks.data.structure import attributes, dataset_of, length, name_of
+from lit_guide.callbacks._support.searching import copy_of_vars, entries_of, is_of, starts_with
+from lit_guide.callbacks.checks.data.structure import dataset_of, length, name_of
 
 GENERATORS = (np.random.RandomState, np.random.Generator, random.Random, torch.Generator)
 _MOST_OBJECTS = 400
@@ -55,7 +55,9 @@ class Ingredients:
 def ingredients_of(loader: Any) -> Ingredients:
     found = Ingredients()
     dataset = dataset_of(loader)
-    functions = [(name, attributes(loader).get(name)) for name in ("collate_fn", "worker_init_fn")]
+    functions = [
+        (name, copy_of_vars(loader).get(name)) for name in ("collate_fn", "worker_init_fn")
+    ]
     queue: deque[tuple[str, Any]] = deque([(name_of(loader), dataset), *functions])
     seen: dict[int, Any] = {}
     enough = min(length(dataset) or 16, 16)
@@ -76,7 +78,7 @@ def ingredients_of(loader: Any) -> Ingredients:
                 found.is_shared |= value.is_cpu and value.ndim < 2 and value.is_shared()
         else:
             if is_of(value, list) and len(value) >= enough:
-                found.has_samples |= not is_of(value[0], int | float)
+                found.has_samples |= not starts_with(value, int | float)
             queue.extend(_held_by(value, path, found.names))
     return found
 

@@ -7,6 +7,7 @@ import torch
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._support.searching import copy_of_vars
 from lit_guide.callbacks.checks.data import structure
 from lit_guide.callbacks.checks.data.batches import Batches, Pass
 from lit_guide.callbacks.checks.data.fingerprints import begin_alike
@@ -157,7 +158,7 @@ class RepeatedRandomness(Check):
         if not ingredients.may_draw or not (is_suspect or has_ranks):
             return
         # The real workers' seeds come from this generator, so they are equal where it is.
-        own = structure.attributes(loader).get("generator")
+        own = copy_of_vars(loader).get("generator")
         seed = self._opening[TORCH] if own is None else state_of(own)
         rehearsals = rehearse(loader, ingredients, seed)
         if rehearsals:

@@ -10,6 +10,7 @@ import numpy as np
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._support.searching import copy_of_vars
 from lit_guide.callbacks.checks.data import structure
 from lit_guide.callbacks.checks.data.batches import Batches, Pass
 from lit_guide.callbacks.checks.data.fingerprints import (
@@ -126,7 +127,7 @@ class SplitLeak(Check):
     def _leak(self, reading: Pass, training: list[Pass]) -> tuple[float, bool]:
         """The share of this loader's samples that training has too, and whether it has inputs."""
         is_one_graph = len(reading.sizes) == 1 and not (
-            (structure.attributes(reading.loader).get("batch_size") or 0) > 1
+            (copy_of_vars(reading.loader).get("batch_size") or 0) > 1
         )
         if is_one_graph:
             return 0.0, False

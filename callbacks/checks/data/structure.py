@@ -24,7 +24,7 @@ from torch.utils.data import (
 
 from lit_guide.callbacks._guard.nests import is_dense
 from lit_guide.callbacks._support import internals
-from lit_guide.callbacks._support.searching import is_of
+from lit_guide.callbacks._support.searching import copy_of_vars, glance, is_of, starts_with
 from lit_guide.callbacks.checks.data.fingerprints import (
     Leaf,
     has_many_possible_values,
@@ -80,11 +80,6 @@ def length(sized: Any) -> int | None:
         return None
 
 
-def attributes(holder: Any) -> dict[str, Any]:
-    """Unlike `getattr`, this runs no property, which might open a file."""
-    return getattr(holder, "__dict__", {})
-
-
 def sampler_of(loader: Any) -> Any:
     """What decides the order: the sampler, a batch sampler of the user's, or None for a stream."""
     if is_stream(loader):
@@ -125,7 +120,7 @@ def _as_indices(value: Any) -> np.ndarray | None:
         value = value.numpy(force=True)
     if not isinstance(value, list | tuple | range | np.ndarray) or not length(value):
         return None
-    if len(value) > _MOST_INDICES or not isinstance(value[0], int | np.integer):
+    if len(value) > _MOST_INDICES or not starts_with(value, int | np.integer):
         return None
     indices = np.asarray(value)
     return indices.astype(np.int64, copy=False) if indices.dtype.kind in "iu" else None
@@ -143,7 +138,7 @@ def _follow(dataset: Any, indices: np.ndarray, depth: int = 8) -> list[Part]:
             for inner, start, end in zip(dataset.datasets, [0, *ends], ends, strict=False)
             for part in _follow(inner, indices[(start <= indices) & (indices < end)] - start)
         ]
-    held = attributes(dataset)
+    held = copy_of_vars(dataset)
     inner = [value for value in held.values() if is_of(value, Dataset)]
     if len(inner) == 1 or isinstance(dataset, Subset):
         source = held.get("dataset", inner[0] if inner else None)
@@ -157,7 +152,7 @@ def _follow(dataset: Any, indices: np.ndarray, depth: int = 8) -> list[Part]:
 
 def stored_arrays(dataset: Any) -> dict[str, Any]:
     """The arrays in memory that have one row per sample. A stream's length may be unknown."""
-    held = attributes(dataset)
+    held = copy_of_vars(dataset)
     if isinstance(dataset, TensorDataset):
         held = {f"tensors[{number}]": tensor for number, tensor in enumerate(dataset.tensors)}
     size = length(dataset)
@@ -209,13 +204,13 @@ def stored_rows(dataset: Any, indices: np.ndarray | None = None) -> Leaf | None:
 def rows_behind(loader: Any) -> Leaf | None:
     """The stored inputs of a dataset or stream, or of the TensorDataset that it holds."""
     dataset = dataset_of(loader)
-    inner = [value for value in attributes(dataset).values() if is_of(value, TensorDataset)]
+    inner = [value for value in copy_of_vars(dataset).values() if is_of(value, TensorDataset)]
     return stored_rows(inner[0] if inner else dataset)
 
 
 def source_of(dataset: Any) -> Hashable:
     """Equal for datasets that were built from the same files or array, whatever their transform."""
-    size, held = len(dataset), attributes(dataset)
+    size, held = len(dataset), copy_of_vars(dataset)
     places = np.arange(0, size, size // 12 + 1)
     # Equal file names may lie in different folders.
     settings = tuple(str(value) for value in held.values() if is_of(value, str | PurePath))
@@ -224,7 +219,7 @@ def source_of(dataset: Any) -> Hashable:
         return size, settings, rows.prints.tobytes()
     for value in held.values():
         if type(value) is list and len(value) == size:
-            entries = [value[place] for place in places]
+            entries = glance(value[place] for place in places)
             names = [entry[0] if type(entry) is tuple and entry else entry for entry in entries]
             files = {str(name) for name in names if isinstance(name, str | PurePath)}
             if len(files) == len(places) and all("." in file for file in files):

@@ -7,6 +7,7 @@ import torch
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._support.searching import copy_of_vars
 from lit_guide.callbacks.checks.data import structure
 from lit_guide.callbacks.checks.data.batches import Batches, Pass
 
@@ -105,7 +106,7 @@ def _has_same_order(first: Pass, second: Pass) -> bool:
 def _stored_labels(loader: Any) -> np.ndarray:
     found = [np.zeros(0)]
     for part in structure.parts_of(loader):
-        held = {**structure.attributes(part.dataset), **structure.stored_arrays(part.dataset)}
+        held = {**copy_of_vars(part.dataset), **structure.stored_arrays(part.dataset)}
         labels = next((held[name] for name in _LABEL_NAMES if name in held), None)
         if isinstance(labels, torch.Tensor):
             labels = labels.detach().cpu().float().numpy()

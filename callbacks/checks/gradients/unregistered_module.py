@@ -15,6 +15,7 @@ from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks._support.output import counted
+from lit_guide.callbacks._support.searching import copy_of_vars, is_of
 from lit_guide.callbacks.checks.gradients.reading import parameters_of
 
 _INITIALIZERS = frozenset({"uniform_", "normal_", "kaiming_uniform_", "fill_", "constant_"})
@@ -158,10 +159,8 @@ class UnregisteredModule(Check):
         return self.is_ignored(place) or self.is_ignored(place.partition("[")[0])
 
     def _weights_of_callbacks(self) -> set[int]:
-        held = (
-            value for callback in self.run.trainer.callbacks for value in vars(callback).values()
-        )
-        return {id(w) for value in held if isinstance(value, nn.Module) for w in value.parameters()}
+        held = (value for one in self.run.trainer.callbacks for value in copy_of_vars(one).values())
+        return {id(w) for value in held if is_of(value, nn.Module) for w in value.parameters()}
 
     def _report(self, found: dict[str, tuple[nn.Module, _Stranger]]) -> None:
         meant_to_learn = {

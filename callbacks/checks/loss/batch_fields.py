@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lit_guide.callbacks._guard.attributes import held_by
 from lit_guide.callbacks._guard.nests import is_dense, named_tensors, storage_of
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks.checks.loss.graph import names
@@ -20,9 +21,8 @@ class BatchFields:
         # Held, so that no later tensor gets the same address.
         self._derived: dict[int, Tensor] = {}
         # Thresholds or bins may be as many as the samples by chance, and are no prediction.
-        kept = (value for part in model.modules() for value in vars(part).values())
         # A lazy or sharded tensor has a class of its own, and no memory to go by.
-        plain = (value for value in (*model.buffers(), *kept) if type(value) is Tensor)
+        plain = (value for value in held_by(model) if type(value) is Tensor)
         self._grids = {storage_of(constant): constant for constant in filter(is_dense, plain)}
 
     def follow(self, operation: Operation) -> None:

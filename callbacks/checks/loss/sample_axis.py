@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, default_collate
 
+from lit_guide.callbacks._guard.attributes import held_by
 from lit_guide.callbacks._guard.nests import is_dense, named_tensors, storage_of
 from lit_guide.callbacks._support.searching import is_tensor
 from lit_guide.callbacks.checks.data.structure import has_transfer_hook
@@ -89,12 +90,11 @@ def _is_same(tensor: Tensor, field: Tensor) -> bool:
 
 def _has_edges(module: nn.Module, inputs: list[Tensor], features: Tensor, size: int) -> bool:
     """Whether an adjacency matrix or a list of edges ties the samples together."""
-    held = [*module.buffers(), *(v for part in module.modules() for v in vars(part).values())]
     # With time-first or batch-first sequences as long as the batch, a square is a mask.
     is_sequence = features.shape[:2] == (size, size) and (
         features.ndim > 2 or not features.is_floating_point()
     )
-    for tensor in (*inputs, *held):
+    for tensor in (*inputs, *held_by(module)):
         if not is_tensor(tensor) or tensor is features:
             continue
         if tensor.is_nested or nn.parameter.is_lazy(tensor):

@@ -11,6 +11,7 @@ from lit_guide.callbacks._guard import layers
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
+from lit_guide.callbacks._support.searching import copy_of_vars
 from lit_guide.callbacks.checks.mode.dropouts import DROPOUT_FUNCTIONS, dropout_rate, is_switched_on
 from lit_guide.callbacks.checks.mode.evaluating import subject
 from lit_guide.callbacks.checks.mode.parts import has_weights, neighbours, parents_in, trained_by
@@ -102,7 +103,7 @@ class EvalModeInTrain(Check):
             return True
         has_rate = any(
             isinstance(value, float) and 0 < value < 1 and _RATE_NAME.search(name)
-            for name, value in vars(layer).items()
+            for name, value in copy_of_vars(layer).items()
         )
         return has_rate and layers.may_be_random_in_train_mode(layer)
 

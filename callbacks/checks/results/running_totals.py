@@ -13,7 +13,7 @@ from torch import Tensor
 from lit_guide.callbacks._guard.container_sizes import capacity, longest_window
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support import internals
-from lit_guide.callbacks._support.searching import is_of
+from lit_guide.callbacks._support.searching import glance, is_of
 from lit_guide.callbacks.checks.results.list_reads import logs_and_reads_whole
 from lit_guide.callbacks.checks.results.monitors import as_number
 from lit_guide.callbacks.checks.results.score_keepers import (
@@ -30,6 +30,8 @@ _MOST_COUNTS = 6
 _BATCHES_IN_A_SHORT_PHASE = 3
 # A count that was still zero in the first epoch looks cleared, and its formulas aren't tried.
 _MOST_MISFITS = 1
+# Reading a longer list from a device would take as long as an epoch's logging.
+_LONGEST_LIST = 10_000
 _NUMBERS = (int, float, np.number, Tensor)
 
 
@@ -101,7 +103,7 @@ class RunningTotals:
                 is_left = 0 < start != self._initial.get(path) and path not in self._cleared
                 self._grown[path] = Growth(start, first, end, is_left and start < first <= end)
                 if path in lists and self._grown[path].is_carried:
-                    self._means[path] = _means(lists[path], leftovers=int(start))
+                    self._means[path] = _means(lists[path], self._grown[path])
 
     def culprits(self, activity: str) -> list[str]:
         """Ends the phase, once its scores are logged. Returns the paths that spoiled one."""
@@ -226,9 +228,10 @@ def _ratios(total: float, fresh: list[float], others: list[float]) -> list[float
     return [total / divisor if divisor > 0 else math.nan for divisor in divisors]
 
 
-def _means(items: list[Any], leftovers: int) -> tuple[float, float] | None:
-    # Reading a long list from a device would take as long as an epoch's logging.
-    if len(items) > 10_000 or as_number(items[0]) is None:
+def _means(kept: list[Any], growth: Growth) -> tuple[float, float] | None:
+    items, leftovers = glance(kept, _LONGEST_LIST), int(growth.start)
+    # It is too long, or another thread has changed it since it was measured.
+    if len(items) != growth.end or as_number(items[0]) is None:
         return None
     numbers = [as_number(item) or 0.0 for item in items]
     return sum(numbers) / len(numbers), sum(numbers[leftovers:]) / (len(numbers) - leftovers)

@@ -12,9 +12,11 @@ from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.searching import (
     entries_of,
     fields_of,
+    glance,
     is_library,
     is_of,
     per_class,
+    starts_with,
 )
 
 LOG_METHODS = frozenset({"log", "log_dict"})
@@ -84,7 +86,7 @@ def _walk(
             elif not is_sealed:
                 _walk(f"{path}.", _attributes(value), depth, seen, found)
             elif layers := vars(value).get("_modules"):
-                _walk(f"{path}.", layers.items(), depth, seen, found)
+                _walk(f"{path}.", glance(layers.items()), depth, seen, found)
 
 
 class _Traits(NamedTuple):
@@ -118,5 +120,5 @@ def _attributes(owner: Any) -> list[_Entry]:
 
 def _may_keep_score(value: Any, is_own: bool) -> bool:
     if is_of(value, (list, tuple)):
-        return bool(value) and is_of(value[0], nn.Module)
+        return starts_with(value, nn.Module)
     return (is_own and not callable(value)) or is_of(value, (dict, SimpleNamespace))
