@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lit_guide.callbacks._support.compiled_names import uncompiled
 from lit_guide.callbacks._support.searching import (
+    SCALARS,
     TORCHS_OWN,
     can_be_opened,
     copy_of_vars,
@@ -18,7 +19,8 @@ from lit_guide.callbacks._support.searching import (
     is_library,
 )
 
-_PLAIN = frozenset({type(None), bool, int, float, str})
+# A growing `bytes` holds memory.
+_PLAIN = SCALARS - {bytes}
 
 
 class Attribute(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any
 
 from lit_guide.callbacks._guard.attributes import is_users_namespace, with_nested
 from lit_guide.callbacks._guard.methods import definition_of, own_methods
-from lit_guide.callbacks._support.searching import fields_of
+from lit_guide.callbacks._support.searching import fields_of, is_of
 
 _REMOVERS = ("pop", "popleft", "popitem", "remove")
 
@@ -157,7 +157,7 @@ class _Use:
                 is_local = name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
                 return None if is_local else self.method.__globals__.get(name)
             case ast.Attribute(value=parent, attr=name):
-                if issubclass(type(base := self._value(parent)), dict):
+                if is_of(base := self._value(parent), dict):
                     return dict.get(base, name)
                 found = inspect.getattr_static(
                     base, "_hparams" if name == "hparams" else name, None

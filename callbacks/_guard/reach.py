@@ -26,10 +26,12 @@ from lit_guide.callbacks._guard.code_names import imported_modules, names_in
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks._support.searching import (
     SCALARS,
+    container_base,
     fields_of,
     glance,
     has_fields,
     is_library,
+    is_of,
     per_class,
 )
 
@@ -93,7 +95,7 @@ class Reach:
 
     @property
     def modules(self) -> list[nn.Module]:
-        return [value for value in self.values.values() if issubclass(type(value), nn.Module)]
+        return [value for value in self.values.values() if is_of(value, nn.Module)]
 
     def _enter(self, value: Any) -> None:
         kind: Any = type(value)
@@ -164,7 +166,7 @@ class Reach:
 
 
 def _items(value: Any) -> list[Any]:
-    base: Any = next((base for base in CONTAINERS if issubclass(type(value), base)), None)
+    base = container_base(value) if is_of(value, CONTAINERS) else None
     if base is None or base.__len__(value) > LONGEST_CONTAINER:
         return []
     return glance(dict.values(value) if base is dict else base.__iter__(value))

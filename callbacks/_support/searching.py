@@ -16,10 +16,12 @@ _Answer = TypeVar("_Answer")
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 TORCHS_OWN = frozenset(vars(nn.Module())) - {"_forward_hooks", "_forward_pre_hooks"}
+_CONTAINERS = (list, tuple, dict, deque, set, frozenset)
 _LIBRARIES = frozenset({"torch", "torchmetrics", "lightning", "pytorch_lightning", "lit_guide"})
 # These lead to the whole program.
 _CLOSED_CLASSES = frozenset({"Trainer", "Strategy", "Logger", "Optimizer", "type", "module"})
 _CLOSED_PACKAGES = ("lit_guide.callbacks.", "lit_guide._practices.", "typing", "_pytest.", "rich.")
+_TEXT = frozenset({str})
 _SHORT = 64
 _SAMPLE = 256
 _LONGEST_DICT = 20_000
@@ -63,7 +65,7 @@ class Search:
         self._visits_left -= 1
         if opener is None or not depth or self._visits_left < 0 or id(value) in self._seen:
             return found
-        if issubclass(type(value), self._closed):
+        if is_of(value, self._closed):
             return found
         self._seen.add(id(value))
         label, entries = opener(value)
@@ -118,8 +120,13 @@ def starts_with(items: Iterable[Any], kinds: Any) -> bool:
     return any(is_of(first, kinds) for first in glance(items, 1))
 
 
+def container_base(value: Any) -> Any:
+    """The built-in container whose methods read the value without running a subclass's, or None."""
+    return next((base for base in _CONTAINERS if is_of(value, base)), None)
+
+
 def is_tensor(value: Any) -> bool:
-    return issubclass(type(value), Tensor)
+    return is_of(value, Tensor)
 
 
 def copy_of_vars(owner: Any) -> dict[str, Any]:
@@ -134,13 +141,14 @@ def fields_of(value: Any) -> dict[str, Any]:
     except AttributeError:
         fields = {}
     # A config that fills its `__dict__` from a file may have numbers as keys.
-    fields = {name: field for name, field in fields.items() if isinstance(name, str)}
+    if not _TEXT.issuperset(map(type, fields)):
+        fields = {name: field for name, field in fields.items() if isinstance(name, str)}
     for slot in slots_of(type(value)):
         try:
             fields[slot.__name__] = slot.__get__(value)
         except AttributeError:
             continue
-    if issubclass(type(value), nn.Module):
+    if is_of(value, nn.Module):
         for registry in ("_modules", "_parameters", "_buffers"):
             fields.update(fields.get(registry, {}).items())
         return {name: field for name, field in fields.items() if name not in TORCHS_OWN}
@@ -162,7 +170,7 @@ def _opener(kind: type) -> Callable[[Any], tuple[str, list[Any]]] | None:
     """How to list what is inside: a format for the keys, and pairs of key and value."""
     if issubclass(kind, dict):
         return _items
-    if issubclass(kind, (list, tuple, deque, set, frozenset)):
+    if issubclass(kind, _CONTAINERS):
         return _elements
     if kind in (FunctionType, MethodType, partial):
         return _captured
@@ -177,7 +185,7 @@ def _items(value: dict[Any, Any]) -> tuple[str, list[Any]]:
 
 
 def _elements(value: Any) -> tuple[str, list[Any]]:
-    base: Any = next(b for b in (list, tuple, deque, set, frozenset) if isinstance(value, b))
+    base = container_base(value)
     size = base.__len__(value)
     if size > _SAMPLE and base in (list, tuple):
         indices = (*range(0, size - 1, size // _SAMPLE + 1), size - 1)

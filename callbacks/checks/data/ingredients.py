@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from lit_guide.callbacks._guard.attributes import own_classes, with_nested
+from lit_guide.callbacks._guard.nests import is_dense
 from lit_guide.callbacks._support.namespaces import is_a
 from lit_guide.callbacks._support.searching import copy_of_vars, entries_of, is_of, starts_with
 from lit_guide.callbacks.checks.data.structure import dataset_of, length, name_of
@@ -70,17 +72,28 @@ def ingredients_of(loader: Any) -> Ingredients:
             found.generators[path] = value
         elif is_of(value, io.IOBase) or _package(type(value)) == "multiprocessing":
             found.is_shared = True
-        elif is_of(value, torch.Tensor) and (value.is_nested or torch.nn.parameter.is_lazy(value)):
-            found.has_samples |= value.is_nested and value.size(0) >= enough
         elif is_of(value, torch.Tensor | np.ndarray):
-            found.has_samples |= value.ndim > 1 and len(value) >= enough
-            if is_of(value, torch.Tensor) and value.layout == torch.strided:
-                found.is_shared |= value.is_cpu and value.ndim < 2 and value.is_shared()
+            found.has_samples |= _rows_in(value) >= enough
+            found.is_shared |= _is_shared_counter(value)
         else:
             if is_of(value, list) and len(value) >= enough:
                 found.has_samples |= not starts_with(value, int | float)
             queue.extend(_held_by(value, path, found.names))
     return found
+
+
+def _rows_in(array: Any) -> int:
+    """Zero unless it is a table or a nest of tensors."""
+    if is_lazy(array):
+        return 0
+    if getattr(array, "is_nested", False):
+        return array.size(0)
+    return len(array) if array.ndim > 1 else 0
+
+
+def _is_shared_counter(array: Any) -> bool:
+    is_plain = is_dense(array) and not is_lazy(array)
+    return is_plain and array.is_cpu and array.ndim < 2 and array.is_shared()
 
 
 def _package(value: Any) -> str:

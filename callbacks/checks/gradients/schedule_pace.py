@@ -20,7 +20,7 @@ from lit_guide.callbacks._guard.attributes import (
 )
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.namespaces import is_a
-from lit_guide.callbacks._support.searching import Search
+from lit_guide.callbacks._support.searching import Search, is_of
 from lit_guide.callbacks.checks.gradients.schedule_sizes import parts_of
 
 # Without a finished epoch, this many batches show a pace.
@@ -87,7 +87,7 @@ def find_schedulers(run: Run) -> list[tuple[Any, str, Any]]:
         name = f"{kind} (scheduler {number} of {len(kinds)})" if kinds.count(kind) > 1 else kind
         found[id(config.scheduler)] = (config.scheduler, name, config)
     search = Search(
-        lambda value: issubclass(type(value), LRScheduler),
+        lambda value: is_of(value, LRScheduler),
         closed=(LRScheduler, Dataset, DataLoader),
         seen=[run.module],
     )
@@ -130,7 +130,5 @@ def lost_its_scheduler(optimizer: Optimizer) -> bool:
     was_scheduled = hasattr(optimizer.step, "_wrapped_by_lr_sched")
     if not was_scheduled or "initial_lr" not in optimizer.param_groups[0]:
         return False
-    holders = (
-        vars(h) if issubclass(type(h), LRScheduler) else h for h in gc.get_referrers(optimizer)
-    )
+    holders = (vars(h) if is_of(h, LRScheduler) else h for h in gc.get_referrers(optimizer))
     return not any(type(fields) is dict and fields.get("last_epoch") for fields in holders)

@@ -13,8 +13,8 @@ from lit_guide.callbacks._guard.layers import has_running_statistics
 from lit_guide.callbacks._guard.nests import is_dense
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
-from lit_guide.callbacks.checks.gradients.reading import is_ordinary, sample
 from lit_guide.callbacks.checks.loss.calls import OutermostCalls
+from lit_guide.callbacks.checks.loss.rounds import Rounds
 from lit_guide.callbacks.checks.loss.sample_axis import readings, stacks_samples
 from lit_guide.callbacks.checks.loss.sample_swap import Experiment
 from lit_guide.callbacks.checks.loss.scores import is_normalized
@@ -30,10 +30,6 @@ _MIXES_BY_DESIGN = re.compile(
     r"Graph|GCN|GNN|GAT|MessagePassing|Mini[bB]atch|Std[dD]ev|Sinkhorn|Mix[uU]p|Contrastive"
     r"|Mo[eE]|Router|Expert|Quant(?!ile)"
 )
-_FIRST_ROUTINE_STEP = 512
-# A gate such as LayerScale's hides its block at first, and has mostly opened after this long.
-_STEPS_TO_OPEN_A_GATE = 128
-_CLOSED_GATE = 0.01
 _WHY = "Predictions change with the batch's size and order, and scores use other samples' data."
 
 
@@ -87,15 +83,14 @@ class BatchMixing(Check):
         super().__init__(run)
         self._seen = self.observer(OutermostCalls)
         self._step = self.observer(StepMixing)
-        self._has_named_a_layer = self._has_closed_gate = False
+        self._rounds = Rounds(run)
+        self._has_named_a_layer = False
         self._tried: set[nn.Module] = set()
-        self._first_step = self._timed_step = self._timed_epoch = self._operations_known = 0
         self._softmax_line = ""
 
     @override
     def on_train_start(self) -> None:
-        self._first_step = self._timed_step = self.run.step
-        self._timed_epoch = self.run.trainer.current_epoch
+        self._rounds.start()
 
     @override
     def on_operation(self, operation: Operation) -> None:
@@ -108,12 +103,8 @@ class BatchMixing(Check):
 
     @override
     def on_train_batch_end(self, outputs: Any, batch: Any) -> None:
-        # A mistake that begins late mostly brings operations that are new.
-        operations, is_due = len(self.run.operations_seen), self._is_time_for_a_round()
-        if self._seen.calls and (is_due or operations > self._operations_known):
-            self._tried, self._operations_known = set(), operations
-            if is_due:
-                self._timed_step, self._timed_epoch = self.run.step, self.run.trainer.current_epoch
+        if self._seen.calls and self._rounds.take():
+            self._tried = set()
         self._probe(self.run.trainer.train_dataloader)
 
     @override
@@ -122,17 +113,6 @@ class BatchMixing(Check):
         if self._seen.calls or self._step.mixing:
             loaders = getattr(self.run.trainer, f"{self.run.eval_split}_dataloaders")
         self._probe(loaders)
-
-    def _is_time_for_a_round(self) -> bool:
-        """For mixing that brings no new operation, or that small weights have hidden so far."""
-        trainer, step = self.run.trainer, self.run.step
-        earliest = _STEPS_TO_OPEN_A_GATE if self._has_closed_gate else _FIRST_ROUTINE_STEP
-        return (
-            self._timed_step == self._first_step < step
-            or step >= max(4 * self._timed_step, earliest)
-            or self._timed_epoch < trainer.current_epoch == (trainer.max_epochs or 0) - 1
-            or self._timed_step < trainer.max_steps - 2 <= step
-        )
 
     def _probe(self, loaders: Any) -> None:
         calls = [call for module, call in self._seen.calls.items() if module not in self._tried]
@@ -147,8 +127,7 @@ class BatchMixing(Check):
                     self.run.not_checked[self.rule] = f"a forward pass uses {obstacle}"
                 else:
                     self._try(*experiments)
-                    if self.run.batches_started <= 1:
-                        self._has_closed_gate |= _has_closed_gate(call.module)
+                    self._rounds.note_gates(call.module)
         # Whatever was excused in a layer, the step would show the same mistake again.
         if not self._has_named_a_layer:
             self._judge_step(loaders)
@@ -202,15 +181,6 @@ def _may_mix(module: nn.Module) -> bool:
     if not is_network and any(_SCORES_A_BATCH.search(b.__name__) for b in type(module).__mro__):
         return False
     return not all(map(_cannot_mix, module.modules()))
-
-
-def _has_closed_gate(module: nn.Module) -> bool:
-    """Whether some trainable weight other than a bias is close to zero throughout."""
-    return any(
-        bool((sample(weight).float().abs() < _CLOSED_GATE).all())
-        for name, weight in module.named_parameters()
-        if is_ordinary(weight) and weight.requires_grad and "bias" not in name
-    )
 
 
 def _cannot_mix(layer: nn.Module) -> bool:

@@ -21,9 +21,8 @@ from lit_guide.callbacks._guard.attributes import (
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._memory import internals
 from lit_guide.callbacks._memory.sizes import KIB, storages_of
-from lit_guide.callbacks._support.searching import entries_of, is_tensor
+from lit_guide.callbacks._support.searching import container_base, entries_of, is_tensor
 
-_CONTAINERS = (list, tuple, dict, deque, set, frozenset)
 _FLAT = frozenset({int, float, str, bytes, bytearray})
 _TENSOR_OVERHEAD_BYTES = 400
 # Up to this many entries are each worth a name, as in ['train']. More are one pile.
@@ -146,7 +145,7 @@ class Census:
     def _size_of_contents(
         self, value: Any, path: str | None, places: dict[str, float], depth: int, in_data: bool
     ) -> float:
-        base: Any = next((base for base in _CONTAINERS if issubclass(type(value), base)), None)
+        base = container_base(value)
         entries = entries_of(value, _MOST_VISITS)
         length = base.__len__(value) if base else len(entries)
         # A dataset's cache ends at an entry for each sample.

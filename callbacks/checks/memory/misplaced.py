@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lit_guide.callbacks._guard.attributes import attributes_of, helpers_of, named_parts
 from lit_guide.callbacks._guard.call_site import describe_line
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._support.searching import Search, fields_of, is_library, is_tensor
+from lit_guide.callbacks._support.searching import Search, fields_of, is_library, is_of, is_tensor
 
 Kind = Literal["attribute", "layer", "registered", "other"]
 
@@ -82,7 +82,7 @@ def _kept_elsewhere(run: Run, device: torch.device) -> list[Misplaced]:
         if tensor is not None and tensor.device != device
     ]
     search = Search(
-        lambda value: _is_elsewhere(value, device) or issubclass(type(value), nn.Module),
+        lambda value: _is_elsewhere(value, device) or is_of(value, nn.Module),
         seen=[part for _, part in parts],
     )
     for attribute in attributes_of([*parts, *helpers_of(run.trainer)]):

@@ -8,6 +8,7 @@ from torch import Tensor
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks._support.monitor import LOADER_SUFFIX
 from lit_guide.callbacks._support.namespaces import is_a
+from lit_guide.callbacks._support.searching import is_of
 
 
 def checkpoint_callbacks(trainer: Any) -> list[Any]:
@@ -51,6 +52,6 @@ def as_number(value: Any) -> float | None:
         is_readable = value.numel() == 1 and not (value.is_meta or value.is_complex())
         return float(value.detach()) if is_readable and not value.is_sparse else None
     try:
-        return float(value) if issubclass(type(value), Real) else None
+        return float(value) if is_of(value, Real) else None
     except OverflowError:
         return None

@@ -10,6 +10,7 @@ from torchmetrics import Metric
 
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.searching import (
+    SCALARS,
     entries_of,
     fields_of,
     glance,
@@ -21,7 +22,6 @@ from lit_guide.callbacks._support.searching import (
 
 LOG_METHODS = frozenset({"log", "log_dict"})
 _BOOKKEEPING = frozenset(vars(nn.Module())) | {"_hparams", "_hparams_initial", "_trainer"}
-_SCALARS = frozenset({str, int, float, bool, type(None)})
 _LASTING = re.compile(r"best|lifetime|cumulative|history|so_far|all_time|replay|bank|queue|memory")
 # "runtime" is a clock, and "sentiment" isn't.
 _CLOCKS = re.compile(r"(?<!en)time|elapsed|seconds|duration")
@@ -73,7 +73,7 @@ def _walk(
     prefix: str, entries: Iterable[_Entry], depth: int, seen: set[int], found: list[_Entry]
 ) -> None:
     for step, value in entries:
-        if (kind := type(value)) in _SCALARS:
+        if (kind := type(value)) in SCALARS:
             found.append((prefix + step, value))
         elif id(value) not in seen:
             seen.add(id(value))
