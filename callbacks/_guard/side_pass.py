@@ -1,6 +1,5 @@
 """Forward passes of the guard's own, which leave nothing behind."""
 
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,14 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lit_guide.callbacks._guard.nests import storage_of
+from lit_guide.callbacks._guard.random_state import keep_random_state
 from lit_guide.callbacks._guard.reach import Reach
-from lit_guide.callbacks._guard.snapshot import keep_module, keep_random_state, keep_reached
-from lit_guide.callbacks._support.module_hooks import eagerly
+from lit_guide.callbacks._guard.snapshot import keep_module, keep_reached
+from lit_guide.callbacks._support.module_hooks import eagerly, without_global_hooks
+from lit_guide.callbacks._support.quiet import ignoring
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
@@ -36,23 +36,17 @@ def side_pass(
     if reach.obstacle:
         raise RuntimeError(f"A side pass can't undo its use of {reach.obstacle}.")
     with ExitStack() as undo:
-        undo.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
+        undo.enter_context(ignoring(".*"))
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.no_grad())
         undo.enter_context(eagerly())
-        keep_random_state(undo, root)
+        keep_random_state(undo, root, reach)
         _spare_cudnn(undo, reach)
         keep_reached(undo, reach)
         for part in dict.fromkeys([root, *reach.modules]):
             keep_module(undo, part)
             vars(part).update(_forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
-        for shared in (
-            torch_modules._global_forward_hooks,
-            torch_modules._global_forward_pre_hooks,
-        ):
-            undo.callback(shared.update, dict(shared))
-            shared.clear()
+        undo.enter_context(without_global_hooks())
         vars(root).update(dict.fromkeys(_STEPS, _refuse), log=_do_nothing, print=_do_nothing)
         with _Journal(undo, on_operator):
             yield
@@ -95,6 +89,9 @@ class _Journal(TorchDispatchMode):
         schema = func._schema
         if schema.is_mutable or is_random(func) or "batch_norm" in schema.name:
             given = {**dict(zip((a.name for a in schema.arguments), args, strict=False)), **kwargs}
+            if is_random(func) and given.get("generator") is None:
+                # Layers of torch draw without a word in the user's code.
+                given["generator"] = torch.default_generator
             self._before_change(schema, given)
         result = func(*args, **kwargs)
         if is_new_tensor(func, result):

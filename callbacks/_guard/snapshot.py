@@ -1,8 +1,10 @@
 """Notes the Python state that a forward pass may change, and puts it back afterwards."""
 
 import random
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack, suppress
-from operator import is_
+from functools import partial
+from operator import call, is_
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -18,27 +20,10 @@ _MODULE_FIELDS = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_mo
 _UNSET: Any = object()
 
 
-def keep_random_state(undo: ExitStack, root: Any) -> None:
-    undo.callback(random.setstate, random.getstate())
-    undo.callback(np.random.set_state, np.random.get_state())
-    undo.callback(torch.set_rng_state, torch.get_rng_state())
-    devices = {root.device, *(weight.device for weight in root.parameters())}
-    for device in devices:
-        if device.type == "cuda":
-            # Setting a state, even the same one, would reseed the dropout of cuDNN's RNNs.
-            index = torch.cuda.current_device() if device.index is None else device.index
-            generator = torch.cuda.default_generators[index]
-            undo.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
-            generator.graphsafe_set_state(generator.clone_state())
-        elif device.type not in ("cpu", "meta"):
-            backend = torch.get_device_module(device)
-            undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-
-
 def keep_module(undo: ExitStack, module: nn.Module) -> None:
     """Takes every attribute, since code may get at one without spelling out its name."""
     content = dict(vars(module))
-    undo.callback(_restore_attributes, vars(module), content)
+    undo.callback(_refill, vars(module), content)
     for name, value in content.items():
         if name not in _MODULE_FIELDS and name not in ("_trainer", "_fabric"):
             _keep(undo, value, depth=3)
@@ -90,23 +75,15 @@ def _keep(undo: ExitStack, value: Any, depth: int) -> None:
             for item in content.values() if isinstance(content, dict) else content:
                 _keep(undo, item, depth - 1)
     elif depth > 1 and _is_passive_helper(value):
-        _keep_attributes(undo, vars(value), depth - 1)
-
-
-def _keep_attributes(undo: ExitStack, fields: Any, depth: int) -> None:
-    if isinstance(fields, dict) and len(fields) <= LONGEST_CONTAINER:
-        content = dict(fields)
-        undo.callback(_restore_attributes, fields, content)
-        for item in content.values():
-            _keep(undo, item, depth - 1)
+        _keep(undo, vars(value), depth - 1)
 
 
 def _is_passive_helper(value: Any) -> bool:
     """What changes in a background writer or a prefetcher is its thread's work, and must stand."""
     try:
         fields = None if callable(value) else getattr(value, "__dict__", None)
-    except ReferenceError:
-        # A weak proxy has outlived its object.
+    except Exception:
+        # A weak proxy has outlived its object, or a `__getattr__` raises errors of its own.
         return False
     return isinstance(fields, dict) and not any(
         is_concurrent(type(part)) for part in (value, *fields.values())
@@ -115,7 +92,7 @@ def _is_passive_helper(value: Any) -> bool:
 
 def _keep_fields(undo: ExitStack, value: Any) -> None:
     if type(value).__dictoffset__:
-        _keep_attributes(undo, object.__getattribute__(value, "__dict__"), depth=1)
+        _keep(undo, object.__getattribute__(value, "__dict__"), depth=1)
     for slot in slots_of(type(value)):
         undo.callback(_restore_slot, value, slot, _in_slot(value, slot))
 
@@ -163,36 +140,40 @@ def _rebind(tensor: Tensor, data: Tensor, grad: Tensor | None) -> None:
         tensor.grad = grad
 
 
-def _restore_attributes(fields: dict[str, Any], content: dict[str, Any]) -> None:
-    """Leaves their order, since another thread must never find the object emptied."""
-    if not _holds_the_same(dict(fields), content):
-        for name in fields.keys() - content.keys():
-            fields.pop(name, None)
-        fields.update(content)
-
-
 def _refill(container: Any, content: Any) -> None:
     # An unchanged container stays untouched, since it may be read-only or watched by the compiler.
     if _holds_the_same(container, content):
         return
     if isinstance(container, dict):
-        for key in container.keys() - content.keys():
-            container.pop(key, None)
-        # A cache drops its entries by their order.
-        if list(container) != list(content)[: len(container)]:
-            container.clear()
-        for key, value in content.items():
-            container[key] = value
+        _refill_dict(container, content)
     else:
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(content)
 
 
+def _refill_dict(container: dict[Any, Any], content: dict[Any, Any]) -> None:
+    for key in container.keys() - content.keys():
+        with suppress(KeyError):
+            del container[key]
+    # A cache drops its entries by their order.
+    if list(container) != list(content)[: len(container)]:
+        if type(container) is dict:
+            # Within one call no other thread runs, so none finds an object without attributes.
+            steps: list[Any] = [container.clear, partial(container.update, content)]
+            list(map(call, steps))
+        else:
+            container.clear()
+    for key, value in content.items():
+        container[key] = value
+
+
 def _holds_the_same(container: Any, content: Any) -> bool:
-    # A subclass's `len` may count something other than its items.
-    items = glance(container)
-    if len(items) != len(content) or not all(map(is_, items, content)):
+    if not _are_the_same(container, content):
         return False
-    return not isinstance(content, dict) or all(
-        map(is_, glance(container.values()), content.values())
-    )
+    return not isinstance(content, dict) or _are_the_same(container.values(), content.values())
+
+
+def _are_the_same(current: Iterable[Any], earlier: Collection[Any]) -> bool:
+    # A subclass's `len` may count something other than its items.
+    items = glance(current)
+    return len(items) == len(earlier) and all(map(is_, items, earlier))

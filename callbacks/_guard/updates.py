@@ -4,13 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
+from lit_guide.callbacks._guard import step_hooks
 from lit_guide.callbacks._guard.run import Run
 
 
@@ -28,10 +24,7 @@ class UpdateHooks:
         self._may_stop = may_stop
         self.depth = 0
         self._withheld: list[tuple[Tensor, Tensor | None]] = []
-        self._handles = (
-            register_optimizer_step_pre_hook(self._before),
-            register_optimizer_step_post_hook(self._after),
-        )
+        step_hooks.add(self)
 
     def withhold_gradients(self, optimizer: Optimizer) -> None:
         """Makes the update that is about to run skip every weight. They are back after it."""
@@ -41,19 +34,21 @@ class UpdateHooks:
                 parameter.grad = None
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        step_hooks.remove(self)
 
-    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if is_dynamo_compiling() or self._run.activity != "training":
-            return None
+    def owns(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._run.trainer.optimizers
+
+    def before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> step_hooks.StepArguments:
+        if self._run.activity != "training":
+            return args, kwargs
         self.depth += 1
         if self.depth > 1:
-            return None
+            return args, kwargs
         is_named = callable(closure := kwargs.get("closure"))
         if not is_named and not (len(args) == 2 and callable(closure := args[1])):
             self._gradients_are_final(optimizer)
-            return None
+            return args, kwargs
         is_first = True
 
         # This hook fires before the closure, in which Lightning runs the whole training step.
@@ -72,8 +67,8 @@ class UpdateHooks:
             return args, {**kwargs, "closure": closure_then_event}
         return (args[0], closure_then_event), kwargs
 
-    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if is_dynamo_compiling() or not self.depth:
+    def after(self, optimizer: Optimizer) -> None:
+        if not self.depth:
             return
         self.depth -= 1
         while self._withheld and not self.depth:

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from threading import Lock, get_ident
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import (
+    _global_forward_hooks,
     _global_forward_hooks_with_kwargs,
+    _global_forward_pre_hooks,
     register_module_forward_hook,
     register_module_forward_pre_hook,
 )
 
 from lit_guide.callbacks._support.quiet import ignoring
+from lit_guide.callbacks._support.threads import runs_on
 
 
 def is_capturing() -> bool:
@@ -20,11 +24,13 @@ def is_capturing() -> bool:
     return torch.compiler.is_compiling() or torch._C._is_tracing()
 
 
-def _is_watched(module: nn.Module) -> bool:
+def _is_watched(module: nn.Module, thread: int) -> bool:
     # `torch.jit.freeze` leaves a module without a mode, weights or layers: a plain function.
-    return not is_capturing() and hasattr(module, "training")
+    return not is_capturing() and runs_on(thread) and hasattr(module, "training")
 
 
+_THREAD = "lit_guide_thread"
+_eager_lock = Lock()
 _eager_users = 0
 _eager_stance = ExitStack()
 
@@ -33,15 +39,29 @@ _eager_stance = ExitStack()
 def eagerly() -> Iterator[None]:
     """Runs compiled code uncompiled. Unlike torch's own, callbacks may leave it in any order."""
     global _eager_users
-    if not _eager_users:
-        _eager_stance.enter_context(torch.compiler.set_stance("force_eager"))
-    _eager_users += 1
+    with _eager_lock:
+        if not _eager_users:
+            _eager_stance.enter_context(torch.compiler.set_stance("force_eager"))
+        _eager_users += 1
     try:
         yield
     finally:
-        _eager_users -= 1
-        if not _eager_users:
-            _eager_stance.close()
+        with _eager_lock:
+            _eager_users -= 1
+            if not _eager_users:
+                _eager_stance.close()
+
+
+@contextmanager
+def without_global_hooks() -> Iterator[None]:
+    """Leaves the `ModuleHooks` of other threads, which switch them on and off meanwhile."""
+    with ExitStack() as undo:
+        for table in (_global_forward_hooks, _global_forward_pre_hooks):
+            for key, hook in reversed([*table.items()]):
+                if getattr(hook, _THREAD, get_ident()) == get_ident():
+                    undo.callback(table.__setitem__, key, hook)
+                    table.pop(key, None)
+        yield
 
 
 class ModuleHooks:
@@ -49,7 +69,7 @@ class ModuleHooks:
 
     Hooks on a module itself would be copied and pickled with it, and would turn off the fast path
     of transformer layers, which changes their results. Global hooks do neither. They are not
-    called for layers inside compiled code.
+    called for layers inside compiled code, nor for those that another thread runs.
     """
 
     def __init__(
@@ -57,15 +77,18 @@ class ModuleHooks:
         before: Callable[[nn.Module, tuple[Any, ...]], None],
         after: Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Any], None],
     ) -> None:
+        thread = get_ident()
+
         def call_before(module: nn.Module, args: tuple[Any, ...]) -> None:
-            if _is_watched(module):
+            if _is_watched(module, thread):
                 before(module, args)
 
         def call_after(module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
             # After an exception, torch leaves out the keyword arguments.
-            if _is_watched(module):
+            if _is_watched(module, thread):
                 after(module, args, rest[0] if len(rest) == 2 else {}, rest[-1])
 
+        vars(call_before)[_THREAD] = vars(call_after)[_THREAD] = thread
         handles = (
             register_module_forward_pre_hook(call_before),
             register_module_forward_hook(call_after, with_kwargs=True, always_call=True),

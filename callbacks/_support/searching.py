@@ -129,20 +129,21 @@ def is_tensor(value: Any) -> bool:
     return is_of(value, Tensor)
 
 
-def copy_of_vars(owner: Any) -> dict[str, Any]:
-    """Safe to go through while another thread sets an attribute. It runs no property."""
-    return dict(getattr(owner, "__dict__", {}))
+def copy_of_vars(value: Any) -> dict[str, Any]:
+    """Safe to go through while another thread sets an attribute. It runs no `__getattr__`."""
+    try:
+        fields = dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        return {}
+    if _TEXT.issuperset(map(type, fields)):
+        return fields
+    # A config that fills its `__dict__` from a file may have numbers as keys.
+    return {name: field for name, field in fields.items() if isinstance(name, str)}
 
 
 def fields_of(value: Any) -> dict[str, Any]:
     """An object's attributes and slots. Of a module, also what it has registered."""
-    try:
-        fields = dict(object.__getattribute__(value, "__dict__"))
-    except AttributeError:
-        fields = {}
-    # A config that fills its `__dict__` from a file may have numbers as keys.
-    if not _TEXT.issuperset(map(type, fields)):
-        fields = {name: field for name, field in fields.items() if isinstance(name, str)}
+    fields = copy_of_vars(value)
     for slot in slots_of(type(value)):
         try:
             fields[slot.__name__] = slot.__get__(value)

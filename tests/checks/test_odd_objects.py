@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_sequence
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lit_guide.callbacks import Guard
 from tests.checks.jobs import Job, assert_named, assert_sound, findings_of, run_job
@@ -74,11 +74,19 @@ class Config:
         self.__dict__.update(entries)
 
 
+class Strict:
+    __slots__ = ()
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
 VALUES = {
     "weak proxy": weakref.proxy,
     "dead weak proxy": lambda job: weakref.proxy(nn.Linear(2, 2)),
     "lazy proxy": lambda job: LazyProxy(),
     "numbers as field names": lambda job: Config({0: "cat", "rate": 0.1}),
+    "lookups that raise": lambda job: Strict(),
     "huge integer": lambda job: 10**400,
     "nested tensor": lambda job: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
     "lazy buffer": lambda job: nn.parameter.UninitializedBuffer(),
@@ -122,6 +130,52 @@ def test_an_odd_attribute_changes_no_verdict(value):
     findings = findings_of(lambda: MixesAndHolds(VALUES[value]))
 
     assert [f.rule for f in findings if f.severity != "hint"] == ["batch-mixing"]
+
+
+def test_numbers_among_a_modules_attribute_names_break_no_check():
+    def build():
+        job = Job()
+        vars(job).update({0: ["cat"], 1: 0.5})
+        return job
+
+    assert findings_of(build) == []
+
+
+@pytest.mark.parametrize("value", VALUES)
+def test_a_stream_that_drops_samples_is_named_whatever_it_holds(value):
+    class Stream(IterableDataset):
+        def __init__(self, job):
+            self.rows, self.odd = blobs(30, seed=1), VALUES[value](job)
+
+        def __iter__(self):
+            return iter(self.rows)
+
+    class Drops(Job):
+        def val_dataloader(self):
+            return DataLoader(Stream(self), batch_size=8, drop_last=True)
+
+    assert [finding.rule for finding in findings_of(Drops)] == ["dropped-eval-samples"]
+
+
+class WithoutPop(dict):
+    pop = None
+
+
+@pytest.mark.parametrize("kind", [dict, WithoutPop])
+def test_keys_and_their_order_are_put_back_after_a_side_pass(kind):
+    class Rotates(Job):
+        def __init__(self):
+            super().__init__()
+            self.scales, self.calls = Config({"a": 1.0, "b": 1.1, "c": 1.2}), kind()
+
+        def forward(self, inputs):
+            name, scale = next(iter(vars(self.scales).items()))
+            delattr(self.scales, name)
+            setattr(self.scales, name, scale)
+            self.calls[len(self.calls)] = name
+            return self.net(inputs) * (scale + len(self.calls) / 100)
+
+    assert_sound(Rotates)
 
 
 def test_a_threads_own_state_is_put_back_after_a_side_pass():

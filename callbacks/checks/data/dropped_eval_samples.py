@@ -169,5 +169,10 @@ def _stream_size(loader: Any) -> int | None:
     if size is not None:
         return size
     held = copy_of_vars(loader.dataset).values()
-    tables = [value for value in held if hasattr(value, "tensors") or getattr(value, "ndim", 0) > 1]
+    tables = list(filter(_is_a_table, held))
     return len(tables[0]) if len(tables) == 1 else None
+
+
+def _is_a_table(value: Any) -> bool:
+    has_axes = hasattr(type(value), "ndim") and getattr(value, "ndim", 0) > 1
+    return has_axes or "tensors" in copy_of_vars(value)

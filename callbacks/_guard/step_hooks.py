@@ -1,0 +1,69 @@
+"""One pair of torch's global optimizer hooks, shared by all the guards of a process.
+
+torch calls such hooks straight from its table. With a pair each, a guard that started or ended
+would crash the step of a Trainer in another thread.
+"""
+
+from threading import Lock, get_ident
+from typing import Any, Protocol
+
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.hooks import RemovableHandle
+
+from lit_guide.callbacks._support.threads import runs_on
+
+StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class StepWatcher(Protocol):
+    """Sees the steps of the thread that added it, and of its own optimizers on any thread."""
+
+    def owns(self, optimizer: Optimizer) -> bool: ...
+
+    def before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> StepArguments: ...
+
+    def after(self, optimizer: Optimizer) -> None: ...
+
+
+_lock = Lock()
+_handles: list[RemovableHandle] = []
+# Replaced whole, so that a step can go through it without the lock.
+_watchers: tuple[tuple[int, StepWatcher], ...] = ()
+
+
+def add(watcher: StepWatcher) -> None:
+    global _watchers
+    with _lock:
+        _watchers += ((get_ident(), watcher),)
+        if not _handles:
+            _handles.append(register_optimizer_step_pre_hook(_before))
+            _handles.append(register_optimizer_step_post_hook(_after))
+
+
+def remove(watcher: StepWatcher) -> None:
+    global _watchers
+    with _lock:
+        _watchers = tuple(entry for entry in _watchers if entry[1] is not watcher)
+        while _handles and not _watchers:
+            _handles.pop().remove()
+
+
+def _before(optimizer: Optimizer, args: Any, kwargs: Any) -> StepArguments | None:
+    if is_dynamo_compiling():
+        return None
+    for thread, watcher in _watchers:
+        if runs_on(thread) or watcher.owns(optimizer):
+            args, kwargs = watcher.before(optimizer, args, kwargs)
+    return args, kwargs
+
+
+def _after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if not is_dynamo_compiling():
+        for thread, watcher in _watchers:
+            if runs_on(thread) or watcher.owns(optimizer):
+                watcher.after(optimizer)
