@@ -1,9 +1,7 @@
 """Reads the names that a function uses from its bytecode."""
 
 import dis
-import re
 import sys
-from collections.abc import Iterable
 from functools import lru_cache
 from itertools import accumulate
 from types import CodeType, ModuleType
@@ -12,10 +10,6 @@ from typing import NamedTuple
 from lit_guide.callbacks._guard.attributes import with_nested
 
 _IMPORTS_BY_NAME = frozenset({"import_module", "__import__", "modules"})
-_DRAWS = re.compile(
-    r"rand|rng|normal(?!i)|uniform|choice|bernoulli|multinomial|shuffle|permutation|^rvs$"
-)
-_SEEDS = re.compile(r"^(manual_)?seed(_everything)?$|^(default_rng|RandomState|Random|Generator)$")
 
 
 class CodeNames(NamedTuple):
@@ -24,14 +18,6 @@ class CodeNames(NamedTuple):
     attributes: set[str]
     globals: set[str]
     imports: set[str]
-
-
-def may_draw(names: Iterable[str]) -> bool:
-    return any(map(_DRAWS.search, names))
-
-
-def may_seed(names: Iterable[str]) -> bool:
-    return any(map(_SEEDS.search, names))
 
 
 @lru_cache(maxsize=4096)

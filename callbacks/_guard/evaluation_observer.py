@@ -58,7 +58,7 @@ class EvaluationObserver(Observer):
         self._by_hook: dict[str, EvaluationRecorder] = {}
         self._followers: list[tuple[Listener, CallHandler, CallHandler]] = []
         self._running_by_hand: list[nn.Module] = []
-        self._hooks = ModuleHooks(self._before, self._after)
+        self._hooks = ModuleHooks(self._before, self._after, only_this_thread=True)
         self._hooks.switch_on()
 
     def follow_calls_by_hand(

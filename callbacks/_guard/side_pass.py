@@ -11,9 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lit_guide.callbacks._guard.nests import storage_of
-from lit_guide.callbacks._guard.random_state import keep_random_state
 from lit_guide.callbacks._guard.reach import Reach
-from lit_guide.callbacks._guard.snapshot import keep_module, keep_reached
+from lit_guide.callbacks._guard.snapshot import keep_module, keep_random_state, keep_reached
 from lit_guide.callbacks._support.module_hooks import eagerly, without_global_hooks
 from lit_guide.callbacks._support.quiet import ignoring
 
@@ -40,7 +39,7 @@ def side_pass(
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.no_grad())
         undo.enter_context(eagerly())
-        keep_random_state(undo, root, reach)
+        keep_random_state(undo, root)
         _spare_cudnn(undo, reach)
         keep_reached(undo, reach)
         for part in dict.fromkeys([root, *reach.modules]):
@@ -89,9 +88,6 @@ class _Journal(TorchDispatchMode):
         schema = func._schema
         if schema.is_mutable or is_random(func) or "batch_norm" in schema.name:
             given = {**dict(zip((a.name for a in schema.arguments), args, strict=False)), **kwargs}
-            if is_random(func) and given.get("generator") is None:
-                # Layers of torch draw without a word in the user's code.
-                given["generator"] = torch.default_generator
             self._before_change(schema, given)
         result = func(*args, **kwargs)
         if is_new_tensor(func, result):

@@ -20,6 +20,23 @@ _MODULE_FIELDS = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_mo
 _UNSET: Any = object()
 
 
+def keep_random_state(undo: ExitStack, root: Any) -> None:
+    undo.callback(random.setstate, random.getstate())
+    undo.callback(np.random.set_state, np.random.get_state())
+    undo.callback(torch.set_rng_state, torch.get_rng_state())
+    devices = {root.device, *(weight.device for weight in root.parameters())}
+    for device in devices:
+        if device.type == "cuda":
+            # Setting a state, even the same one, would reseed the dropout of cuDNN's RNNs.
+            index = torch.cuda.current_device() if device.index is None else device.index
+            generator = torch.cuda.default_generators[index]
+            undo.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
+            generator.graphsafe_set_state(generator.clone_state())
+        elif device.type not in ("cpu", "meta"):
+            backend = torch.get_device_module(device)
+            undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+
+
 def keep_module(undo: ExitStack, module: nn.Module) -> None:
     """Takes every attribute, since code may get at one without spelling out its name."""
     content = dict(vars(module))

@@ -7,6 +7,7 @@ would crash the step of a Trainer in another thread.
 from threading import Lock, get_ident
 from typing import Any, Protocol
 
+import torch
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -14,8 +15,6 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 from torch.utils.hooks import RemovableHandle
-
-from lit_guide.callbacks._support.threads import runs_on
 
 StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -57,7 +56,7 @@ def _before(optimizer: Optimizer, args: Any, kwargs: Any) -> StepArguments | Non
     if is_dynamo_compiling():
         return None
     for thread, watcher in _watchers:
-        if runs_on(thread) or watcher.owns(optimizer):
+        if thread == get_ident() or _may_step_elsewhere(watcher, optimizer):
             args, kwargs = watcher.before(optimizer, args, kwargs)
     return args, kwargs
 
@@ -65,5 +64,10 @@ def _before(optimizer: Optimizer, args: Any, kwargs: Any) -> StepArguments | Non
 def _after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if not is_dynamo_compiling():
         for thread, watcher in _watchers:
-            if runs_on(thread) or watcher.owns(optimizer):
+            if thread == get_ident() or _may_step_elsewhere(watcher, optimizer):
                 watcher.after(optimizer)
+
+
+def _may_step_elsewhere(watcher: StepWatcher, optimizer: Optimizer) -> bool:
+    # A gradient hook may step one, and on a GPU the backward pass has threads of its own.
+    return watcher.owns(optimizer) or torch._C._current_graph_task_id() != -1

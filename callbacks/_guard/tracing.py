@@ -73,7 +73,7 @@ class Tracer(TorchFunctionMode):
     def __init__(self, run: Run) -> None:
         super().__init__()
         self._run = run
-        self._hooks = ModuleHooks(self._before_module, self._after_module)
+        self._hooks = ModuleHooks(self._before_module, self._after_module, only_this_thread=True)
         self._cleanup: ExitStack | None = None
         self._modules: list[nn.Module] = []
         self._fast_module: nn.Module | None = None

@@ -16,7 +16,6 @@ from torch.nn.modules.module import (
 )
 
 from lit_guide.callbacks._support.quiet import ignoring
-from lit_guide.callbacks._support.threads import runs_on
 
 
 def is_capturing() -> bool:
@@ -24,9 +23,11 @@ def is_capturing() -> bool:
     return torch.compiler.is_compiling() or torch._C._is_tracing()
 
 
-def _is_watched(module: nn.Module, thread: int) -> bool:
+def _is_watched(module: nn.Module, thread: int | None) -> bool:
+    if is_capturing() or (thread is not None and thread != get_ident()):
+        return False
     # `torch.jit.freeze` leaves a module without a mode, weights or layers: a plain function.
-    return not is_capturing() and runs_on(thread) and hasattr(module, "training")
+    return hasattr(module, "training")
 
 
 _THREAD = "lit_guide_thread"
@@ -69,15 +70,16 @@ class ModuleHooks:
 
     Hooks on a module itself would be copied and pickled with it, and would turn off the fast path
     of transformer layers, which changes their results. Global hooks do neither. They are not
-    called for layers inside compiled code, nor for those that another thread runs.
+    called for layers inside compiled code.
     """
 
     def __init__(
         self,
         before: Callable[[nn.Module, tuple[Any, ...]], None],
         after: Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Any], None],
+        only_this_thread: bool = False,
     ) -> None:
-        thread = get_ident()
+        thread = get_ident() if only_this_thread else None
 
         def call_before(module: nn.Module, args: tuple[Any, ...]) -> None:
             if _is_watched(module, thread):
@@ -88,7 +90,7 @@ class ModuleHooks:
             if _is_watched(module, thread):
                 after(module, args, rest[0] if len(rest) == 2 else {}, rest[-1])
 
-        vars(call_before)[_THREAD] = vars(call_after)[_THREAD] = thread
+        vars(call_before)[_THREAD] = vars(call_after)[_THREAD] = get_ident()
         handles = (
             register_module_forward_pre_hook(call_before),
             register_module_forward_hook(call_after, with_kwargs=True, always_call=True),

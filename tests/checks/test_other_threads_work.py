@@ -1,15 +1,14 @@
-"""What other threads run, train or draw is not taken for the job's own."""
+"""What other threads run or train is not taken for the job's own."""
 
-import random
+import warnings
 from concurrent.futures import ThreadPoolExecutor
-from threading import Event
 
 import numpy as np
-import pytest
 import torch
 from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.utils.checkpoint import checkpoint
 
 from lit_guide.callbacks import Guard
 from lit_guide.callbacks._guard.reach import Reach
@@ -34,7 +33,7 @@ class BesideALearner(Job):
 
         def learn():
             optimizer.zero_grad()
-            network(torch.ones(5, 4)).square().mean().backward()
+            checkpoint(network, torch.ones(5, 4), use_reentrant=False).square().mean().backward()
             optimizer.step()
 
         self.learn = learn
@@ -46,6 +45,18 @@ class BesideALearner(Job):
 
 def test_another_threads_network_and_optimizer_draw_no_finding():
     assert findings_of(BesideALearner) == []
+
+
+def test_another_threads_nan_does_not_stop_the_job():
+    weight = nn.Parameter(torch.ones(2))
+    weight.grad = torch.full((2,), np.nan)
+
+    def build():
+        job = BesideALearner()
+        job.learn = torch.optim.SGD([weight], lr=0.01).step
+        return job
+
+    assert findings_of(build) == []
 
 
 def test_the_jobs_optimizer_is_watched_on_any_thread():
@@ -90,7 +101,8 @@ def test_a_guard_may_start_in_the_middle_of_another_threads_step():
 def test_a_side_pass_leaves_another_threads_hooks_to_it():
     job, seen = Job(), []
     with ThreadPoolExecutor(1) as other:
-        hooks = other.submit(ModuleHooks, lambda *_: seen.append(1), lambda *_: None).result()
+        handlers = (lambda *_: seen.append(1), lambda *_: None)
+        hooks = other.submit(ModuleHooks, *handlers, only_this_thread=True).result()
         hooks.switch_on()
         with side_pass(job, Reach([job], job)):
             job(torch.ones(2, 4))
@@ -101,55 +113,13 @@ def test_a_side_pass_leaves_another_threads_hooks_to_it():
     assert not _global_forward_pre_hooks
 
 
-def seed_all():
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(0)
-
-
-def draw():
-    return random.random(), np.random.rand(), torch.rand(()).item()
-
-
-def draws_around_a_side_pass(job, reader_draws):
-    """What a reader thread draws during the pass, if it does, and then the next draws."""
-    has_started, may_go = Event(), Event()
-
-    def read():
-        has_started.set()
-        may_go.wait()
-        return [draw()] if reader_draws else []
-
-    seed_all()
-    with ThreadPoolExecutor(1) as pool:
-        reading = pool.submit(read)
-        has_started.wait()
-        try:
-            with side_pass(job, Reach([job], job)):
-                job(torch.ones(2, 4))
-                may_go.set()
-                reading.result()
-        finally:
-            may_go.set()
-    return [*reading.result(), draw()]
-
-
-def test_a_reader_threads_draws_are_not_repeated_after_a_side_pass():
-    job = Job().eval()
-    seed_all()
-    expected = [draw(), draw()]
-
-    assert draws_around_a_side_pass(job, reader_draws=True) == expected
-
-
-class Noisy(Job):
-    def forward(self, inputs):
-        return self.net(inputs) * np.random.rand() * random.random()
-
-
-@pytest.mark.parametrize("build", [Job, Noisy])
-def test_the_passes_own_draws_are_undone_beside_a_thread(build):
-    job = build()
-    seed_all()
-    expected = [draw()]
-
-    assert draws_around_a_side_pass(job, reader_draws=False) == expected
+def test_a_side_pass_hides_warnings_and_keeps_filters_that_a_thread_adds():
+    job = Job()
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("always")
+        with side_pass(job, Reach([job], job)):
+            warnings.warn("from the pass", stacklevel=1)
+            on_another_thread(lambda: warnings.filterwarnings("ignore", "unwanted"))
+        for text in ("unwanted", "wanted"):
+            warnings.warn(text, stacklevel=1)
+    assert [str(warning.message) for warning in shown] == ["wanted"]

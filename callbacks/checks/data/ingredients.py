@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,7 +14,6 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from lit_guide.callbacks._guard.attributes import own_classes, with_nested
-from lit_guide.callbacks._guard.code_names import may_draw, may_seed
 from lit_guide.callbacks._guard.nests import is_dense
 from lit_guide.callbacks._support.namespaces import is_a
 from lit_guide.callbacks._support.searching import copy_of_vars, entries_of, is_of, starts_with
@@ -23,6 +23,10 @@ GENERATORS = (np.random.RandomState, np.random.Generator, random.Random, torch.G
 _MOST_OBJECTS = 400
 _MOST_ITEMS = 12
 _FRAMEWORKS = ("torch", "numpy", "lightning", "pytorch_lightning")
+_DRAWS = re.compile(
+    r"rand|rng|normal(?!i)|uniform|choice|bernoulli|multinomial|shuffle|permutation"
+)
+_SEEDS = re.compile(r"^(manual_)?seed(_everything)?$|^(default_rng|RandomState|Random|Generator)$")
 
 
 @dataclass
@@ -43,11 +47,11 @@ class Ingredients:
 
     @property
     def may_draw(self) -> bool:
-        return bool(self.generators) or may_draw(self.names)
+        return bool(self.generators) or any(map(_DRAWS.search, self.names))
 
     @property
     def may_seed(self) -> bool:
-        return may_seed(self.names)
+        return any(map(_SEEDS.search, self.names))
 
 
 def ingredients_of(loader: Any) -> Ingredients:
