@@ -76,7 +76,7 @@ def test_the_jobs_optimizer_is_watched_on_any_thread():
 
 def test_a_guard_may_start_in_the_middle_of_another_threads_step():
     """As when a search runs its trials in threads."""
-    tables = []
+    tables, before = [], list(_global_optimizer_pre_hooks)
 
     class Trial(Job):
         def on_train_start(self):
@@ -95,11 +95,12 @@ def test_a_guard_may_start_in_the_middle_of_another_threads_step():
     # torch raises in a step if this table changes while it goes through it.
     assert outer == inner
     assert inner_findings == guard.findings == guard.failed_checks == []
-    assert not _global_optimizer_pre_hooks
+    assert list(_global_optimizer_pre_hooks) == before
 
 
 def test_a_side_pass_leaves_another_threads_hooks_to_it():
     job, seen = Job(), []
+    before = {*_global_forward_hooks, *_global_forward_pre_hooks}
     with ThreadPoolExecutor(1) as other:
         handlers = (lambda *_: seen.append(1), lambda *_: None)
         hooks = other.submit(ModuleHooks, *handlers, only_this_thread=True).result()
@@ -109,8 +110,7 @@ def test_a_side_pass_leaves_another_threads_hooks_to_it():
             other.submit(nn.Tanh(), torch.ones(2)).result()
             hooks.remove()
     assert seen == [1]
-    assert not _global_forward_hooks
-    assert not _global_forward_pre_hooks
+    assert {*_global_forward_hooks, *_global_forward_pre_hooks} == before
 
 
 def test_a_side_pass_hides_warnings_and_keeps_filters_that_a_thread_adds():
