@@ -166,7 +166,7 @@ class Reach:
 
 
 def _items(value: Any) -> list[Any]:
-    base = container_base(value) if is_of(value, CONTAINERS) else None
+    base = container_base(value)
     if base is None or base.__len__(value) > LONGEST_CONTAINER:
         return []
     return glance(dict.values(value) if base is dict else base.__iter__(value))
