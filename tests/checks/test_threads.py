@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lit_guide.callbacks._guard.reach import Reach
 from lit_guide.callbacks._guard.side_pass import side_pass
+from lit_guide.callbacks.checks.results import running_totals
 from tests.checks.jobs import Job, findings_of
 from tests.helpers import blobs
 
@@ -108,6 +109,28 @@ def test_state_that_a_thread_changes_breaks_no_check(seed, item):
     with switching_to(job.work, seed):
         findings = findings_of(lambda: job, max_epochs=8, limit_train_batches=2)
     assert [finding.rule for finding in findings] == ["mutable-default"]
+
+
+@pytest.mark.parametrize("keeps_leftovers", [False, True])
+def test_a_list_may_shrink_after_it_was_measured(monkeypatch, keeps_leftovers):
+    """Seeded switches seldom hit this gap, which needs a list that has grown three times."""
+    scores, cuts, growth = [], [], running_totals.Growth
+
+    class Collects(Job):
+        def validation_step(self, batch, batch_idx):
+            self.scores.append(0.5)
+
+    def cut_after_measuring(start, first, end, is_carried):
+        if is_carried:
+            cuts.append(end)
+            del scores[start * keeps_leftovers :]
+        return growth(start, first, end, is_carried)
+
+    monkeypatch.setattr(running_totals, "Growth", cut_after_measuring)
+    job = Collects()
+    job.scores = scores
+    assert findings_of(lambda: job) == []
+    assert cuts
 
 
 def test_a_thread_never_finds_an_object_emptied_by_a_side_pass():
