@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from lightning.pytorch import LightningModule
@@ -136,6 +136,13 @@ class Run:
         """For when someone starts or stops wanting these on steps that aren't probed."""
         for event in events:
             self._tables[False].pop(event, None)
+
+    def note_unseen(self, events: Iterable[str], reason: str) -> None:
+        """Has the closing summary list the rules that rely on these events."""
+        for listener, _ in (pair for event in events for pair in self._tables[True][event]):
+            for check in self.checks:
+                if check is listener or listener in check.observers:
+                    self.not_checked.setdefault(check.rule, reason)
 
     def set_probed(self, is_probed: bool) -> None:
         self.is_probed, self.handlers = is_probed, self._tables[is_probed]

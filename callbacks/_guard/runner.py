@@ -5,10 +5,10 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lit_guide.callbacks._guard.compiler import never_compiled
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.selection import all_checks, choose_rules
 from lit_guide.callbacks._guard.watch import Watch
@@ -69,22 +69,25 @@ class CheckRunner(Callback):
         if self._watch:
             self._watch.start_train_batch(batch)
 
+    # Under manual optimization, these three are called from a step that may be compiled.
     @override
+    @never_compiled
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        # Under manual optimization, these three are called from a step that may be compiled.
-        if not is_dynamo_compiling() and self._watch:
+        if self._watch:
             self._watch.start_backward(loss)
 
     @override
+    @never_compiled
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         event = "on_after_backward"
-        if not is_dynamo_compiling() and self._watch and self._watch.run.handlers[event]:
+        if self._watch and self._watch.run.handlers[event]:
             self._watch.run.send(event)
 
     @override
+    @never_compiled
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
         event = "on_before_optimizer_step"
-        if not is_dynamo_compiling() and self._watch and self._watch.run.handlers[event]:
+        if self._watch and self._watch.run.handlers[event]:
             self._watch.run.send(event, optimizer)
 
     @override

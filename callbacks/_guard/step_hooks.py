@@ -16,11 +16,19 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
+from lit_guide.callbacks._guard.compiler import never_compiled, step_ends_a_graph
+
 StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class StepWatcher(Protocol):
-    """Sees the steps of the thread that added it, and of its own optimizers on any thread."""
+    """Sees the steps of the thread that added it, and of its own optimizers on any thread.
+
+    Attributes:
+        has_missed_a_step: Set when one runs in the middle of a compiled graph.
+    """
+
+    has_missed_a_step: bool
 
     def owns(self, optimizer: Optimizer) -> bool: ...
 
@@ -53,19 +61,31 @@ def remove(watcher: StepWatcher) -> None:
 
 
 def _before(optimizer: Optimizer, args: Any, kwargs: Any) -> StepArguments | None:
-    if is_dynamo_compiling():
-        return None
+    if not is_dynamo_compiling() or step_ends_a_graph(optimizer, kwargs):
+        return _show_before(optimizer, args, kwargs)
+    for _, watcher in _watchers:
+        watcher.has_missed_a_step = True
+    return None
+
+
+def _after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if not is_dynamo_compiling() or step_ends_a_graph(optimizer, kwargs):
+        _show_after(optimizer)
+
+
+@never_compiled
+def _show_before(optimizer: Optimizer, args: Any, kwargs: Any) -> StepArguments:
     for thread, watcher in _watchers:
         if thread == get_ident() or _may_step_elsewhere(watcher, optimizer):
             args, kwargs = watcher.before(optimizer, args, kwargs)
     return args, kwargs
 
 
-def _after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not is_dynamo_compiling():
-        for thread, watcher in _watchers:
-            if thread == get_ident() or _may_step_elsewhere(watcher, optimizer):
-                watcher.after(optimizer)
+@never_compiled
+def _show_after(optimizer: Optimizer) -> None:
+    for thread, watcher in _watchers:
+        if thread == get_ident() or _may_step_elsewhere(watcher, optimizer):
+            watcher.after(optimizer)
 
 
 def _may_step_elsewhere(watcher: StepWatcher, optimizer: Optimizer) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
+from lit_guide.callbacks._guard.compiler import is_compiler_in_use
 from lit_guide.callbacks._guard.events import TRACE_EVENTS
 from lit_guide.callbacks._guard.layers import HAVE_A_FAST_PATH
 from lit_guide.callbacks._guard.nests import named_tensors
@@ -92,7 +93,8 @@ class Tracer(TorchFunctionMode):
             self._cleanup.enter_context(eagerly())
         else:
             self._step_aside_for_compiled_modules(self._cleanup)
-            if run.activity not in self._is_compiled:
+            # The look slows every call. A first batch may be the one that compiles a function.
+            if run.activity not in self._is_compiled or is_compiler_in_use():
                 self._look_for_compiled_functions(self._cleanup)
         self._resume()
 
@@ -202,7 +204,7 @@ class Tracer(TorchFunctionMode):
         return call
 
     def _look_for_compiled_functions(self, cleanup: ExitStack) -> None:
-        """Nothing marks a module whose step calls one, so the first traced batch watches for it."""
+        """Nothing marks a module whose step calls one, so traced batches watch for the call."""
         self._is_compiled[self._run.activity] = False
         if sys.getprofile() is None:
             sys.setprofile(self._profile)
@@ -214,7 +216,4 @@ class Tracer(TorchFunctionMode):
             self._is_compiled[run.activity] = True
             self.stop()
             if run.activity == "training":
-                for listener, _ in (pair for e in TRACE_EVENTS for pair in run.handlers[e]):
-                    for check in run.checks:
-                        if check is listener or listener in check.observers:
-                            run.not_checked[check.rule] = "the training step is compiled"
+                run.note_unseen(TRACE_EVENTS, "the training step is compiled")

@@ -1,12 +1,14 @@
 """Sees every optimizer apply its gradients, whoever steps it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lit_guide.callbacks._guard import step_hooks
+from lit_guide.callbacks._guard.compiler import never_compiled
 from lit_guide.callbacks._guard.run import Run
 
 
@@ -23,6 +25,7 @@ class UpdateHooks:
         self._run = run
         self._may_stop = may_stop
         self.depth = 0
+        self.has_missed_a_step = False
         self._withheld: list[tuple[Tensor, Tensor | None]] = []
         step_hooks.add(self)
 
@@ -64,7 +67,7 @@ class UpdateHooks:
             return loss
 
         if is_named:
-            return args, {**kwargs, "closure": closure_then_event}
+            return args, {**kwargs, "closure": partial(closure_then_event)}
         return (args[0], closure_then_event), kwargs
 
     def after(self, optimizer: Optimizer) -> None:
@@ -77,6 +80,7 @@ class UpdateHooks:
         if not self.depth and self._run.handlers["on_after_update"]:
             self._run.send("on_after_update", optimizer)
 
+    @never_compiled
     def _gradients_are_final(self, optimizer: Optimizer) -> None:
         run = self._run
         run.send("on_before_update", optimizer)

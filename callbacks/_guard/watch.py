@@ -130,6 +130,9 @@ class Watch:
 
     def finish(self) -> None:
         self._meet_for_the_last_epoch()
+        if self._updates.has_missed_a_step:
+            events = ("on_before_update", "on_after_update")
+            self.run.note_unseen(events, "an optimizer steps inside a compiled graph")
         self.send("on_end")
         self._meet("end")
 

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from typing_extensions import override
 
 from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._guard.compiler import as_gradient_hook
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks._support.loss_scaling import unscales_itself
@@ -82,7 +83,7 @@ class ClipBeforeUnscale(Check):
     def on_train_batch_start(self, batch: Any) -> None:
         self.close()
         if self.run.scaler is not None or self._has_own_scaler:
-            note = partial(self.run.call, self, self._note_norm)
+            note = as_gradient_hook(partial(self.run.call, self, self._note_norm))
             self._hooks = [
                 parameter.register_post_accumulate_grad_hook(note)
                 for parameter in self.run.module.parameters()

@@ -5,13 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
+from lit_guide.callbacks._guard.compiler import as_gradient_hook
+
 
 class GradientHook:
     """Calls `function` with each gradient that reaches a parameter, until it is removed."""
 
     def __init__(self, parameter: Tensor, function: Callable[[Tensor], Any]) -> None:
         self._parameter = parameter
-        self._handle = parameter.register_hook(function)
+        self._handle = parameter.register_hook(as_gradient_hook(function))
 
     def remove(self) -> None:
         self._handle.remove()

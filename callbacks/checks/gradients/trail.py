@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from lit_guide.callbacks._guard.compiler import as_gradient_hook
 from lit_guide.callbacks._support.module_hooks import is_capturing
 from lit_guide.callbacks.checks.gradients.gradient_hook import GradientHook
 from lit_guide.callbacks.checks.gradients.reading import sample
@@ -68,7 +69,7 @@ class Trail:
             elif self._after is None and self.parameter.requires_grad:
                 # Only now, because such a hook slows every backward pass even once it is removed.
                 self._after = self.parameter.register_post_accumulate_grad_hook(
-                    lambda _: self._safely(self._after_adding)
+                    as_gradient_hook(lambda _: self._safely(self._after_adding))
                 )
 
     def _after_adding(self) -> None:
