@@ -7,7 +7,6 @@ would crash the step of a Trainer in another thread.
 from threading import Lock, get_ident
 from typing import Any, Protocol
 
-import torch
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -76,7 +75,7 @@ def _after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 @never_compiled
 def _show_before(optimizer: Optimizer, args: Any, kwargs: Any) -> StepArguments:
     for thread, watcher in _watchers:
-        if thread == get_ident() or _may_step_elsewhere(watcher, optimizer):
+        if thread == get_ident() or watcher.owns(optimizer):
             args, kwargs = watcher.before(optimizer, args, kwargs)
     return args, kwargs
 
@@ -84,10 +83,5 @@ def _show_before(optimizer: Optimizer, args: Any, kwargs: Any) -> StepArguments:
 @never_compiled
 def _show_after(optimizer: Optimizer) -> None:
     for thread, watcher in _watchers:
-        if thread == get_ident() or _may_step_elsewhere(watcher, optimizer):
+        if thread == get_ident() or watcher.owns(optimizer):
             watcher.after(optimizer)
-
-
-def _may_step_elsewhere(watcher: StepWatcher, optimizer: Optimizer) -> bool:
-    # A gradient hook may step one, and on a GPU the backward pass has threads of its own.
-    return watcher.owns(optimizer) or torch._C._current_graph_task_id() != -1

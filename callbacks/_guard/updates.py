@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -27,7 +28,12 @@ class UpdateHooks:
         self.depth = 0
         self.has_missed_a_step = False
         self._withheld: list[tuple[Tensor, Tensor | None]] = []
+        self._weight_ids: set[int] = set()
         step_hooks.add(self)
+
+    def note_weights(self) -> None:
+        """For `owns`, which runs on threads that can't safely walk the module."""
+        self._weight_ids = {id(weight) for weight in self._run.module.parameters()}
 
     def withhold_gradients(self, optimizer: Optimizer) -> None:
         """Makes the update that is about to run skip every weight. They are back after it."""
@@ -40,7 +46,14 @@ class UpdateHooks:
         step_hooks.remove(self)
 
     def owns(self, optimizer: Optimizer) -> bool:
-        return optimizer in self._run.trainer.optimizers
+        if optimizer in self._run.trainer.optimizers:
+            return True
+        # A gradient hook may step one, and on a GPU the backward pass has threads of its own.
+        return torch._C._current_graph_task_id() != -1 and any(
+            id(weight) in self._weight_ids
+            for group in optimizer.param_groups
+            for weight in group["params"]
+        )
 
     def before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> step_hooks.StepArguments:
         if self._run.activity != "training":

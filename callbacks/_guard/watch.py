@@ -46,6 +46,7 @@ class Watch:
         trainer = self.run.trainer
         self._schedule.start_epoch(is_last=trainer.current_epoch + 1 == trainer.max_epochs)
         self.run.forget_paths()
+        self._updates.note_weights()
         self.send("on_train_epoch_start")
 
     def start_train_batch(self, batch: Any) -> None:

@@ -59,6 +59,48 @@ def test_another_threads_nan_does_not_stop_the_job():
     assert findings_of(build) == []
 
 
+def step_in_the_backward_pass(weight):
+    optimizer = torch.optim.SGD([weight], lr=0.01)
+
+    def step(_):
+        optimizer.step()
+        optimizer.zero_grad()
+
+    weight.register_post_accumulate_grad_hook(step)
+
+
+def test_nor_does_a_nan_that_it_applies_from_a_gradient_hook():
+    weight = nn.Parameter(torch.ones(2))
+    step_in_the_backward_pass(weight)
+
+    def build():
+        job = BesideALearner()
+        job.learn = lambda: (weight.sum() * np.nan).backward()
+        return job
+
+    assert findings_of(build) == []
+    assert weight.isnan().all()
+
+
+def test_the_jobs_gradient_hooks_are_watched_on_any_thread():
+    """As on a GPU, where the backward pass has threads of its own."""
+
+    class StepsInHooks(Job):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+            for weight in self.parameters():
+                step_in_the_backward_pass(weight)
+
+        def configure_optimizers(self):
+            return None
+
+        def training_step(self, batch, batch_idx):
+            on_another_thread((self.loss(batch) * (np.nan if batch_idx == 6 else 1)).backward)
+
+    assert "is about to reach" in assert_named("non-finite", StepsInHooks).message
+
+
 def test_the_jobs_optimizer_is_watched_on_any_thread():
     class StepsElsewhere(Job):
         def __init__(self):
