@@ -13,6 +13,8 @@ from torch import Tensor
 from torch._dynamo import compiled_autograd, eval_frame
 from torch.optim import Optimizer
 
+from lit_guide.callbacks._support import internals
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _GradientHook = Callable[[Tensor], Any]
 
@@ -21,15 +23,22 @@ def never_compiled(function: _Function) -> _Function:
     return torch.compiler.disable(function)
 
 
+def compiled_only_inline(function: _Function) -> _Function:
+    """It can be part of a caller's graph, but gets none of its own, which would often recompile."""
+    eval_frame.skip_code(function.__code__)
+    return function
+
+
 def as_gradient_hook(function: _GradientHook) -> _GradientHook:
-    """A backward pass ends a graph, unless it is compiled itself."""
+    return partial(_gradient_hook, function)
 
-    def hook(tensor: Tensor) -> Any:
-        if compiled_autograd.in_compiled_autograd_region:
-            return function(tensor)
-        return _call_uncompiled(function, tensor)
 
-    return hook
+@compiled_only_inline
+def _gradient_hook(function: _GradientHook, tensor: Tensor) -> Any:
+    # A backward pass ends a graph, unless it is compiled itself.
+    if compiled_autograd.in_compiled_autograd_region:
+        return function(tensor)
+    return _call_uncompiled(function, tensor)
 
 
 # One wrapper for all hooks, since making one takes as long as a small model's backward pass.
@@ -39,12 +48,11 @@ def _call_uncompiled(function: _GradientHook, tensor: Tensor) -> Any:
 
 
 def step_ends_a_graph(optimizer: Optimizer, kwargs: dict[str, Any]) -> bool:
-    # Lightning's closure is a partial, and so is the guard's wrapper. Neither can be captured.
-    if isinstance(kwargs.get("closure"), partial):
+    if internals.is_lightnings_closure(kwargs.get("closure")):
         return True
-    # The decorator that reads this option breaks the graph before and after the step.
-    is_torchs = str(type(optimizer).step.__module__).startswith("torch.optim.")
-    return is_torchs and "differentiable" in optimizer.defaults
+    # This decorator, on most of torch's optimizers, breaks the graph before and after the step.
+    code = getattr(getattr(type(optimizer).step, "__wrapped__", None), "__code__", None)
+    return code is not None and code.co_name == "_use_grad"
 
 
 def is_compiler_in_use() -> bool:

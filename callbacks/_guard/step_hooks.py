@@ -15,25 +15,26 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
-from lit_guide.callbacks._guard.compiler import never_compiled, step_ends_a_graph
+from lit_guide.callbacks._guard.compiler import (
+    compiled_only_inline,
+    never_compiled,
+    step_ends_a_graph,
+)
 
 StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class StepWatcher(Protocol):
-    """Sees the steps of the thread that added it, and of its own optimizers on any thread.
-
-    Attributes:
-        has_missed_a_step: Set when one runs in the middle of a compiled graph.
-    """
-
-    has_missed_a_step: bool
+    """Sees the steps of the thread that added it, and of its own optimizers on any thread."""
 
     def owns(self, optimizer: Optimizer) -> bool: ...
 
     def before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> StepArguments: ...
 
     def after(self, optimizer: Optimizer) -> None: ...
+
+    def miss(self) -> None:
+        """Stands for both in the middle of a compiled graph, and is compiled with it."""
 
 
 _lock = Lock()
@@ -59,14 +60,16 @@ def remove(watcher: StepWatcher) -> None:
             _handles.pop().remove()
 
 
+@compiled_only_inline
 def _before(optimizer: Optimizer, args: Any, kwargs: Any) -> StepArguments | None:
     if not is_dynamo_compiling() or step_ends_a_graph(optimizer, kwargs):
         return _show_before(optimizer, args, kwargs)
     for _, watcher in _watchers:
-        watcher.has_missed_a_step = True
+        watcher.miss()
     return None
 
 
+@compiled_only_inline
 def _after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if not is_dynamo_compiling() or step_ends_a_graph(optimizer, kwargs):
         _show_after(optimizer)

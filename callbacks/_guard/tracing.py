@@ -105,6 +105,9 @@ class Tracer(TorchFunctionMode):
             cleanup.close()
             self._modules = []
             self._run.send("on_trace_end")
+        else:
+            # A backward pass puts back a mode that was left while it ran.
+            leave_mode(self)
 
     def remove(self) -> None:
         self.stop()

@@ -1,7 +1,6 @@
 """Sees every optimizer apply its gradients, whoever steps it."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lit_guide.callbacks._guard import step_hooks
-from lit_guide.callbacks._guard.compiler import never_compiled
+from lit_guide.callbacks._guard.compiler import compiled_only_inline, never_compiled
 from lit_guide.callbacks._guard.run import Run
 
 
@@ -20,6 +19,7 @@ class UpdateHooks:
 
     Attributes:
         depth: How many optimizers' steps are running inside each other.
+        has_missed_a_step: Whether one ran in the middle of a compiled graph.
     """
 
     def __init__(self, run: Run, may_stop: Callable[[Optimizer], None]) -> None:
@@ -68,6 +68,7 @@ class UpdateHooks:
         is_first = True
 
         # This hook fires before the closure, in which Lightning runs the whole training step.
+        @compiled_only_inline
         def closure_then_event(*args: Any, **kwargs: Any) -> Any:
             nonlocal is_first
             # An optimizer that steps inside the closure is one of its own, not a wrapped one.
@@ -80,7 +81,7 @@ class UpdateHooks:
             return loss
 
         if is_named:
-            return args, {**kwargs, "closure": partial(closure_then_event)}
+            return args, {**kwargs, "closure": closure_then_event}
         return (args[0], closure_then_event), kwargs
 
     def after(self, optimizer: Optimizer) -> None:
@@ -92,6 +93,10 @@ class UpdateHooks:
             parameter.grad = gradient
         if not self.depth and self._run.handlers["on_after_update"]:
             self._run.send("on_after_update", optimizer)
+
+    def miss(self) -> None:
+        if not self.depth:
+            self.has_missed_a_step = True
 
     @never_compiled
     def _gradients_are_final(self, optimizer: Optimizer) -> None:

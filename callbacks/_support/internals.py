@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -22,6 +23,11 @@ RUNNING_HOOK_ATTRIBUTE = "_current_fx_name"
 def running_hook(module: LightningModule) -> str | None:
     """The name of the hook or step that Lightning is calling, on the module or a callback."""
     return module._current_fx_name
+
+
+def is_lightnings_closure(closure: Any) -> bool:
+    """Whether Lightning made it, for an optimizer's step."""
+    return isinstance(closure, partial) and getattr(closure.func, "__name__", "") == "_wrap_closure"
 
 
 def is_accumulating(trainer: Trainer) -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 from datetime import timedelta
+from functools import partial
 
 import lightning.pytorch as pl
 import pytest
@@ -31,6 +32,18 @@ def test_running_hook():
     assert seen_at("on_train_end", internals.running_hook, module) == ["on_train_end"]
     assert seen == ["validation_step"] * 2 + ["training_step"] * 4 + ["validation_step"] * 2
     assert internals.running_hook(module) is None
+
+
+def test_is_lightnings_closure():
+    module, closures = Plain(), []
+
+    def watch(module):
+        optimizer = module.trainer.optimizers[0]
+        optimizer.register_step_pre_hook(lambda _, args, kwargs: closures.append(kwargs["closure"]))
+
+    seen_at("on_train_start", watch, module)
+    assert [internals.is_lightnings_closure(closure) for closure in closures] == [True] * 4
+    assert not any(map(internals.is_lightnings_closure, [None, print, partial(print)]))
 
 
 def test_is_accumulating():

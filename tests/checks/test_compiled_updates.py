@@ -1,8 +1,11 @@
 """The guard beside compiled code that holds a backward pass or an optimizer's step."""
 
+from functools import partial, wraps
+
 import pytest
 import torch
 from torch import nn
+from torch.overrides import _get_current_function_mode
 
 from lit_guide.callbacks import Guard, GuardError
 from tests.checks.jobs import Job, assert_named, assert_sound, run_job
@@ -108,6 +111,21 @@ class StepInOneGraph(StepAfterTheClosure):
         self.update = self.compiled(lambda: self.optimizer.step(), fullgraph=True)
 
 
+class StepThatBorrowsADocstring(StepInOneGraph):
+    class optimizer_class(torch.optim.SGD):
+        @wraps(torch.optim.SGD.step, updated=())
+        def step(self):
+            with torch.no_grad():
+                for parameter in self.param_groups[0]["params"]:
+                    parameter.sub_(parameter.grad / 20)
+
+
+class ClosureInOneGraph(StepInOneGraph):
+    def on_train_start(self):
+        closure = partial(torch.sum, self.net.weight)
+        self.update = self.compiled(lambda: self.optimizer.step(closure=closure), fullgraph=True)
+
+
 class LossFromTheSecondEpoch(Compiling):
     def __init__(self):
         super().__init__()
@@ -125,20 +143,43 @@ class CompiledBackward(Compiling):
 
 
 SEEN = [StepAfterTheClosure, StepAroundTheClosure, StepOnOddBatches, WholeManualStep]
+IN_ONE_GRAPH = [StepInOneGraph, StepThatBorrowsADocstring, ClosureInOneGraph]
 
 
-@pytest.mark.parametrize("build", [*SEEN, StepInOneGraph, LossFromTheSecondEpoch])
+@pytest.mark.parametrize("build", [*SEEN, *IN_ONE_GRAPH, LossFromTheSecondEpoch])
 def test_the_guard_changes_no_graph(build, capsys):
     guard = Guard()
     guarded, plain = run_job(build, guard)[0], run_job(build)[0]
     assert guarded.graphs == plain.graphs != []
     assert torch.equal(weights(guarded), weights(plain))
     assert guard.findings == guard.failed_checks == []
-    assert (UNSEEN in capsys.readouterr().out) == (build is StepInOneGraph)
+    assert (UNSEEN in capsys.readouterr().out) == (build in IN_ONE_GRAPH)
 
 
-def test_a_compiled_backward_pass_stays_one_graph():
-    assert_sound(CompiledBackward)
+@pytest.mark.parametrize("build", SEEN)
+def test_none_of_the_guards_functions_is_compiled(build):
+    run_job(build, Guard())
+    files = [code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()]
+    assert files
+    assert [
+        file for file in files if "callbacks/_guard" in file or "callbacks/checks" in file
+    ] == []
+
+
+@pytest.mark.parametrize("is_manual", [False, True])
+def test_a_compiled_backward_pass_stays_one_graph_and_no_mode_is_left(is_manual):
+    class Manual(CompiledBackward):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.optimizer_zero_grad()
+            self.manual_backward(self.loss(batch))
+            self.optimizers().step()
+
+    assert_sound(Manual if is_manual else CompiledBackward)
+    assert _get_current_function_mode() is None
 
 
 @pytest.mark.parametrize("build", SEEN)
