@@ -19,10 +19,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _GradientHook = Callable[[Tensor], Any]
 
 
-def never_compiled(function: _Function) -> _Function:
-    return torch.compiler.disable(function)
-
-
 def compiled_only_inline(function: _Function) -> _Function:
     """It can be part of a caller's graph, but gets none of its own, which would often recompile."""
     eval_frame.skip_code(function.__code__)
@@ -42,7 +38,7 @@ def _gradient_hook(function: _GradientHook, tensor: Tensor) -> Any:
 
 
 # One wrapper for all hooks, since making one takes as long as a small model's backward pass.
-@never_compiled
+@torch.compiler.disable
 def _call_uncompiled(function: _GradientHook, tensor: Tensor) -> Any:
     return function(tensor)
 

@@ -140,9 +140,8 @@ class Run:
     def note_unseen(self, events: Iterable[str], reason: str) -> None:
         """Has the closing summary list the rules that rely on these events."""
         for listener, _ in (pair for event in events for pair in self._tables[True][event]):
-            for check in self.checks:
-                if check is listener or listener in check.observers:
-                    self.not_checked.setdefault(check.rule, reason)
+            for check in self._checks_relying_on(listener):
+                self.not_checked.setdefault(check.rule, reason)
 
     def set_probed(self, is_probed: bool) -> None:
         self.is_probed, self.handlers = is_probed, self._tables[is_probed]
@@ -172,10 +171,9 @@ class Run:
 
     def fail(self, listener: Listener, error: Exception) -> None:
         """Switches off a check, or all that depend on an observer."""
-        for check in self.checks:
-            if check is listener or any(listener is observer for observer in check.observers):
-                self.remove(check)
-                self._warn_of_failure(check.rule, error)
+        for check in self._checks_relying_on(listener):
+            self.remove(check)
+            self._warn_of_failure(check.rule, error)
 
     def close(self) -> None:
         while self._to_close:
@@ -184,6 +182,13 @@ class Run:
         self.checks = []
         for table in self._tables.values():
             table.clear()
+
+    def _checks_relying_on(self, listener: Listener) -> list[Check]:
+        return [
+            check
+            for check in self.checks
+            if check is listener or any(listener is observer for observer in check.observers)
+        ]
 
     def _listeners(self) -> list[Listener]:
         """The checks that are left, after the observers that they need."""

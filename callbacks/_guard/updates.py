@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lit_guide.callbacks._guard import step_hooks
-from lit_guide.callbacks._guard.compiler import compiled_only_inline, never_compiled
+from lit_guide.callbacks._guard.compiler import compiled_only_inline
 from lit_guide.callbacks._guard.run import Run
 
 
@@ -98,7 +98,7 @@ class UpdateHooks:
         if not self.depth:
             self.has_missed_a_step = True
 
-    @never_compiled
+    @torch.compiler.disable
     def _gradients_are_final(self, optimizer: Optimizer) -> None:
         run = self._run
         run.send("on_before_update", optimizer)
