@@ -6,7 +6,7 @@ change its rounding and is an error under `fullgraph`, so it is done only where 
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -25,6 +25,18 @@ def compiled_only_inline(function: _Function) -> _Function:
     return function
 
 
+def never_compiled(function: _Function) -> _Function:
+    """Like `torch.compiler.disable`, without its wrapper, which would slow every step."""
+    if not hasattr(eval_frame, "set_code_exec_strategy"):
+        # Before torch 2.7, no mark on a function covers the functions that it calls.
+        return cast(_Function, torch.compiler.disable(function))
+    # The first mark ends a caller's graph. The second then keeps the compiler out of the call.
+    vars(function)["_torchdynamo_disable"] = True
+    skip = eval_frame.FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame.FrameExecStrategy(skip, skip))
+    return function
+
+
 def as_gradient_hook(function: _GradientHook) -> _GradientHook:
     return partial(_gradient_hook, function)
 
@@ -37,8 +49,7 @@ def _gradient_hook(function: _GradientHook, tensor: Tensor) -> Any:
     return _call_uncompiled(function, tensor)
 
 
-# One wrapper for all hooks, since making one takes as long as a small model's backward pass.
-@torch.compiler.disable
+@never_compiled
 def _call_uncompiled(function: _GradientHook, tensor: Tensor) -> Any:
     return function(tensor)
 

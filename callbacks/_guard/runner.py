@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lit_guide.callbacks._guard.compiler import never_compiled
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.selection import all_checks, choose_rules
 from lit_guide.callbacks._guard.watch import Watch
@@ -71,20 +71,20 @@ class CheckRunner(Callback):
 
     # Under manual optimization, these three are called from a step that may be compiled.
     @override
-    @torch.compiler.disable
+    @never_compiled
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         if self._watch:
             self._watch.start_backward(loss)
 
     @override
-    @torch.compiler.disable
+    @never_compiled
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         event = "on_after_backward"
         if self._watch and self._watch.run.handlers[event]:
             self._watch.run.send(event)
 
     @override
-    @torch.compiler.disable
+    @never_compiled
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
         event = "on_before_optimizer_step"
         if self._watch and self._watch.run.handlers[event]:

@@ -7,7 +7,6 @@ would crash the step of a Trainer in another thread.
 from threading import Lock, get_ident
 from typing import Any, Protocol
 
-import torch
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -16,7 +15,11 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
-from lit_guide.callbacks._guard.compiler import compiled_only_inline, step_ends_a_graph
+from lit_guide.callbacks._guard.compiler import (
+    compiled_only_inline,
+    never_compiled,
+    step_ends_a_graph,
+)
 
 StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -72,7 +75,7 @@ def _after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         _show_after(optimizer)
 
 
-@torch.compiler.disable
+@never_compiled
 def _show_before(optimizer: Optimizer, args: Any, kwargs: Any) -> StepArguments:
     for thread, watcher in _watchers:
         if thread == get_ident() or watcher.owns(optimizer):
@@ -80,7 +83,7 @@ def _show_before(optimizer: Optimizer, args: Any, kwargs: Any) -> StepArguments:
     return args, kwargs
 
 
-@torch.compiler.disable
+@never_compiled
 def _show_after(optimizer: Optimizer) -> None:
     for thread, watcher in _watchers:
         if thread == get_ident() or watcher.owns(optimizer):

@@ -1,6 +1,7 @@
 """Sees every optimizer apply its gradients, whoever steps it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lit_guide.callbacks._guard import step_hooks
-from lit_guide.callbacks._guard.compiler import compiled_only_inline
+from lit_guide.callbacks._guard.compiler import compiled_only_inline, never_compiled
 from lit_guide.callbacks._guard.run import Run
 
 
@@ -65,24 +66,11 @@ class UpdateHooks:
         if not is_named and not (len(args) == 2 and callable(closure := args[1])):
             self._gradients_are_final(optimizer)
             return args, kwargs
-        is_first = True
-
         # This hook fires before the closure, in which Lightning runs the whole training step.
-        @compiled_only_inline
-        def closure_then_event(*args: Any, **kwargs: Any) -> Any:
-            nonlocal is_first
-            # An optimizer that steps inside the closure is one of its own, not a wrapped one.
-            depth, self.depth = self.depth, 0
-            loss = closure(*args, **kwargs)
-            self.depth = depth
-            if is_first:
-                is_first = False
-                self._gradients_are_final(optimizer)
-            return loss
-
+        closure = partial(self._closure_then_event, closure, [optimizer])
         if is_named:
-            return args, {**kwargs, "closure": closure_then_event}
-        return (args[0], closure_then_event), kwargs
+            return args, {**kwargs, "closure": closure}
+        return (args[0], closure), kwargs
 
     def after(self, optimizer: Optimizer) -> None:
         if not self.depth:
@@ -98,7 +86,20 @@ class UpdateHooks:
         if not self.depth:
             self.has_missed_a_step = True
 
-    @torch.compiler.disable
+    @compiled_only_inline
+    def _closure_then_event(
+        self, closure: Callable[..., Any], waiting: list[Optimizer], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Sends the event after the first call only, by emptying `waiting`."""
+        # An optimizer that steps inside the closure is one of its own, not a wrapped one.
+        depth, self.depth = self.depth, 0
+        loss = closure(*args, **kwargs)
+        self.depth = depth
+        if waiting:
+            self._gradients_are_final(waiting.pop())
+        return loss
+
+    @never_compiled
     def _gradients_are_final(self, optimizer: Optimizer) -> None:
         run = self._run
         run.send("on_before_update", optimizer)
