@@ -177,6 +177,27 @@ def test_gradients_that_are_used_twice_are_named(kind):
     assert_named("stale-gradients", FAULTY[kind], severity="error")
 
 
+@pytest.mark.parametrize("lapses", [{0, 1}, {0}, {1}], ids=["always", "even", "odd"])
+def test_lapses_after_a_long_clean_stretch_are_named_in_their_first_probe(lapses):
+    class Lapses(Job):
+        def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+            if epoch < 9 or batch_idx % 2 not in lapses:
+                optimizer.zero_grad()
+
+    finding = assert_named("stale-gradients", Lapses, max_epochs=10, limit_val_batches=0)
+    assert 9 * 8 <= finding.step <= 9 * 8 + 2
+
+
+def test_a_second_update_that_begins_after_a_long_clean_stretch_is_named():
+    class StepsAgain(Job):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if self.current_epoch == 9:
+                self.loss(batch).backward()
+                self.trainer.optimizers[0].step()
+
+    assert_named("stale-gradients", StepsAgain, max_epochs=10)
+
+
 def test_a_backward_pass_through_frozen_layers_hides_nothing():
     class Freezes(Manual):
         def update(self, optimizer, batch, batch_idx):
