@@ -16,6 +16,13 @@ from lit_guide.callbacks.checks.data.rehearsal import rehearse
 if TYPE_CHECKING:
     from lit_guide.callbacks._guard.run import Run
 
+_MOST_CLASSES = 16
+# With fewer, two draws of noise can look alike by chance.
+_FEWEST_PIXELS = 64
+
+# One sample's values by path, as each of two reads gave them.
+_Reads = tuple[dict[str, np.ndarray], dict[str, np.ndarray]]
+
 
 class AugmentedEval(Check):
     """The same evaluation sample differs between reads.
@@ -49,7 +56,8 @@ class AugmentedEval(Check):
         is the clean input. So do few-shot episodes, whose labels are the same in every sample.
 
     Known false alarms and misses:
-        It warns of random test-time augmentation in the dataset. It misses augmentation inside
+        It warns of random test-time augmentation in the dataset. A flip or a crop that moves a
+        segmentation mask along with its image gets only the hint. It misses augmentation inside
         the step. Where a set is shuffled or read only once, as in `test`, it reads six samples
         twice in a fork, within the limits that the page of repeated-randomness lists.
     """
@@ -84,6 +92,7 @@ class AugmentedEval(Check):
         self._changes[position] = self._changes.get(position, 0) + 1 if changed else 0
         if not changed or self._changes[position] > 3:
             return
+        reads = (earlier.first_rows, reading.first_rows)
         # A change may be a new setting, such as a scale that is fitted after the sanity check.
         if reading.number == 0:
             self._rehearse(reading)
@@ -92,9 +101,9 @@ class AugmentedEval(Check):
                 is_irregular(reading.sequence(path)) for path in reading.forms.keys() - changed
             )
             if is_certain:
-                self._report(reading, changed)
+                self._report(reading, changed, reads)
         elif self._changes[position] == 3 and not structure.is_stream(reading.loader):
-            self._report(reading, changed, is_unclear=True)
+            self._report(reading, changed, reads, is_unclear=True)
 
     def _has_transfer_hook(self) -> bool:
         # The first epoch may still set the hook up.
@@ -112,14 +121,20 @@ class AugmentedEval(Check):
                 if not np.array_equal(first.leaves[path].prints, second.leaves[path].prints)
             }
             if changed:
-                self._report(reading, changed)
+                once, again = (
+                    {path: leaf.values[0] for path, leaf in samples[0].leaves.items()}
+                    for samples in (rehearsal.first, rehearsal.second)
+                )
+                self._report(reading, changed, (once, again))
 
-    def _report(self, reading: Pass, changed: set[str], is_unclear: bool = False) -> None:
+    def _report(
+        self, reading: Pass, changed: set[str], reads: _Reads, is_unclear: bool = False
+    ) -> None:
         path = reading.input if reading.input in changed else min(changed)
         has_clean_copy = any(
             form == reading.forms[path] and "mask" not in other and next(iter(form))[0]
             for other, form in reading.forms.items()
-            if other not in changed
+            if other not in changed and not _labels_the_pixels(other, path, reads)
         )
         is_input = path in (reading.input, next(iter(reading.forms)))
         is_made_up = len(reading.forms) == 1 and not ingredients_of(reading.loader).has_samples
@@ -131,7 +146,10 @@ class AugmentedEval(Check):
             "share one dataset, and so its transform."
         )
         if is_task:
-            fix = "if the noise is the task, seed it by the sample's index in evaluation."
+            fix = (
+                "if the noise is the task, seed it by the sample's index in evaluation. "
+                f"If it is augmentation, {fix}"
+            )
         elif self._has_transfer_hook() and not ingredients_of(reading.loader).may_draw:
             fix = "in the batch transfer hooks, augment only `if self.trainer.training:`."
         elif getattr(reading.loader, "collate_fn", default_collate) is not default_collate:
@@ -146,6 +164,23 @@ class AugmentedEval(Check):
             fix,
             severity="hint" if is_task or is_unclear else None,
         )
+
+
+def _labels_the_pixels(target: str, image: str, reads: _Reads) -> bool:
+    """Unlike a clean image, a segmentation mask leaves most of what two reads share unexplained."""
+    first, second = reads
+    if image not in first or image not in second or target not in second:
+        return False
+    labels, once, again = second[target], first[image].astype(float), second[image].astype(float)
+    is_comparable = len(labels) == len(once) == len(again) >= _FEWEST_PIXELS
+    if not (is_comparable and np.isfinite([labels, once, again]).all()):
+        return False
+    classes, places, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    # Tokens and drawings are no more varied than a mask.
+    if len(classes) > _MOST_CLASSES or len(np.unique(again)) <= 2 * _MOST_CLASSES:
+        return False
+    rests = [row - (np.bincount(places, row) / counts)[places] for row in (once, again)]
+    return bool(np.mean(rests[0] * rests[1]) > once.std() * again.std() / 2)
 
 
 def _are_episodes(reading: Pass, unchanged: set[str]) -> bool:

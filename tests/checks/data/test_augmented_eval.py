@@ -76,6 +76,54 @@ def test_noise_that_is_the_task_is_a_hint(dataset):
     assert RULE in rules_of(assert_sound(job(val=lambda: loader(dataset(32, seed=1)))))
 
 
+class Pictures(Noisy):
+    """Each sample is a picture of 8 by 8 pixels and a target of the same shape and type."""
+
+    def __init__(self, draw):
+        super().__init__(32, seed=1)
+        self.pictures = torch.randn(32, 1, 8, 8, generator=torch.Generator().manual_seed(0))
+        self.masks = (torch.nn.functional.avg_pool2d(self.pictures, 3, 1, 1) > 0).float()
+        self.draw = draw
+
+    def __getitem__(self, index):
+        return self.draw(self.pictures[index], self.masks[index], torch.randn(1, 8, 8))
+
+
+class PixelByPixel(Job):
+    def validation_step(self, batch, batch_idx):
+        self(batch[0].reshape(-1, 4))
+
+
+@pytest.mark.parametrize("sanity_steps", [0, 2], ids=["two passes", "a rehearsal"])
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda picture, mask, noise: (picture + 0.3 * noise, mask),
+        lambda picture, mask, noise: (picture * (1 + noise.mean()), 255 * mask),
+        lambda picture, mask, noise: (picture + 0.3 * noise, 0 * mask),
+    ],
+    ids=["noise", "brightness", "empty masks"],
+)
+def test_a_segmentation_mask_is_not_the_clean_input(draw, sanity_steps):
+    build = job(val=lambda: loader(Pictures(draw)), base=PixelByPixel)
+    assert_named(RULE, build, num_sanity_val_steps=sanity_steps)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda picture, mask, noise: (mask + 0.1 * noise, mask),
+        lambda picture, mask, noise: (mask + 10 * noise, mask),
+        lambda picture, mask, noise: (2 * mask + mask.roll(1, 2) + 0.1 * noise, mask),
+        lambda picture, mask, noise: (picture.roll(1, 2) + 0.1 * noise, picture),
+    ],
+    ids=["a drawing", "a drawing in heavy noise", "a blurred drawing", "a shifted picture"],
+)
+def test_restoring_a_picture_is_a_hint(draw):
+    build = job(val=lambda: loader(Pictures(draw)), base=PixelByPixel)
+    assert RULE in rules_of(assert_sound(build))
+
+
 def test_a_scale_that_is_fitted_after_the_sanity_check_is_sound():
     class Rescales(Job):
         def on_train_start(self):
