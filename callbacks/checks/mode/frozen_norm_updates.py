@@ -35,6 +35,7 @@ class _Suspect:
     values: list[Tensor]
     step: int
     is_cut_off: bool
+    is_left_out: bool
     has_rested: bool = False
 
     def is_unchanged(self) -> bool:
@@ -154,8 +155,10 @@ class FrozenNormUpdates(Check):
                     self._batches_waited = 0
                     self.listen_on_every_step("on_train_batch_start")
                 is_cut_off = all(w.requires_grad and id(w) in updated for w in weights)
-                samples = _samples(weights)
-                self._suspects[layer] = _Suspect(weights, samples, self.run.step, is_cut_off)
+                is_left_out = all(w.requires_grad and id(w) not in updated for w in weights)
+                self._suspects[layer] = _Suspect(
+                    weights, _samples(weights), self.run.step, is_cut_off, is_left_out
+                )
 
     @override
     def on_end(self) -> None:
@@ -197,6 +200,9 @@ class FrozenNormUpdates(Check):
             if first.is_cut_off:
                 state = "no gradient reaches the weights"
                 fix = f"if they should learn, remove the detach() or no_grad(). If not, {fix}"
+            elif first.is_left_out:
+                state = "no optimizer holds the weights"
+                fix = f"if they should learn, add them to an optimizer. If not, {fix}"
             self.report(
                 next(iter(frozen)),
                 f"The running statistics of {subject(frozen)} moved at step {first.step}, although "

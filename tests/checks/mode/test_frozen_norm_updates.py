@@ -66,7 +66,8 @@ def test_a_backbone_left_out_of_the_optimizer():
         def configure_optimizers(self):
             return torch.optim.SGD(self.net.parameters(), lr=0.05)
 
-    assert_named(RULE, LeavesOut, where="backbone.1")
+    assert "add them to an optimizer" in assert_named(RULE, LeavesOut, where="backbone.1").fix
+    assert "optimizer" not in assert_named(RULE, frozen).fix
 
 
 def test_a_call_of_train_that_wakes_the_backbone():
