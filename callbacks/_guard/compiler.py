@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._dynamo import compiled_autograd, eval_frame
 from torch.optim import Optimizer
 
+from lit_guide.callbacks._guard.attributes import with_nested
 from lit_guide.callbacks._support import internals
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -20,8 +21,12 @@ _GradientHook = Callable[[Tensor], Any]
 
 
 def compiled_only_inline(function: _Function) -> _Function:
-    """It can be part of a caller's graph, but gets none of its own, which would often recompile."""
-    eval_frame.skip_code(function.__code__)
+    """It can be part of a caller's graph, but gets none of its own, which would often recompile.
+
+    That goes for its inner functions too, since marking one whenever it is made would be slow.
+    """
+    for code in with_nested(function.__code__):
+        eval_frame.skip_code(code)
     return function
 
 

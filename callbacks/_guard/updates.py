@@ -1,7 +1,6 @@
 """Sees every optimizer apply its gradients, whoever steps it."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -67,7 +66,7 @@ class UpdateHooks:
             self._gradients_are_final(optimizer)
             return args, kwargs
         # This hook fires before the closure, in which Lightning runs the whole training step.
-        closure = partial(self._closure_then_event, closure, [optimizer])
+        closure = self._with_event(closure, optimizer)
         if is_named:
             return args, {**kwargs, "closure": closure}
         return (args[0], closure), kwargs
@@ -87,17 +86,22 @@ class UpdateHooks:
             self.has_missed_a_step = True
 
     @compiled_only_inline
-    def _closure_then_event(
-        self, closure: Callable[..., Any], waiting: list[Optimizer], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Sends the event after the first call only, by emptying `waiting`."""
-        # An optimizer that steps inside the closure is one of its own, not a wrapped one.
-        depth, self.depth = self.depth, 0
-        loss = closure(*args, **kwargs)
-        self.depth = depth
-        if waiting:
-            self._gradients_are_final(waiting.pop())
-        return loss
+    def _with_event(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
+        is_first = True
+
+        # A plain function, since the compiler can't put `torch.enable_grad()` around a partial.
+        def closure_then_event(*args: Any, **kwargs: Any) -> Any:
+            nonlocal is_first
+            # An optimizer that steps inside the closure is one of its own, not a wrapped one.
+            depth, self.depth = self.depth, 0
+            loss = closure(*args, **kwargs)
+            self.depth = depth
+            if is_first:
+                is_first = False
+                self._gradients_are_final(optimizer)
+            return loss
+
+        return closure_then_event
 
     @never_compiled
     def _gradients_are_final(self, optimizer: Optimizer) -> None:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.overrides import _get_current_function_mode
 
 from lit_guide.callbacks import Guard, GuardError
+from lit_guide.callbacks._guard.compiler import never_compiled
 from tests.checks.jobs import Job, assert_named, assert_sound, run_job
 from tests.helpers import quiet_trainer, weights
 
@@ -29,6 +30,16 @@ class PlainDescent(torch.optim.Optimizer):
         for group in self.param_groups:
             for parameter in group["params"]:
                 parameter.sub_(parameter.grad * group["lr"])
+
+
+class DecoratesItsClosure(PlainDescent):
+    """As implementations of SAM do."""
+
+    @torch.no_grad()
+    def step(self, closure):
+        torch.enable_grad()(closure)()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.sub_(parameter.grad / 20)
 
 
 class Compiling(Job):
@@ -164,6 +175,22 @@ def test_none_of_the_guards_functions_is_compiled(build):
     assert [
         file for file in files if "callbacks/_guard" in file or "callbacks/checks" in file
     ] == []
+
+
+def test_a_compiled_step_may_decorate_its_closure():
+    class Decorates(StepAroundTheClosure):
+        optimizer_class = DecoratesItsClosure
+
+    guard = Guard()
+    run_job(Decorates, guard)
+    assert guard.findings == guard.failed_checks == []
+
+
+def test_the_marks_for_torch_2_6_keep_the_guard_uncompiled_too(monkeypatch):
+    monkeypatch.delattr(torch._dynamo.eval_frame, "set_code_exec_strategy")
+    hook = never_compiled(lambda: torch.compiler.is_compiling())
+    monkeypatch.undo()
+    assert not torch.compile(lambda: hook(), backend="eager")()
 
 
 @pytest.mark.parametrize("is_manual", [False, True])
