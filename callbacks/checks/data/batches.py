@@ -10,6 +10,7 @@ from typing_extensions import override
 from lit_guide.callbacks._guard.events import Observer
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.data.fingerprints import Leaf, Tally, input_path, leaves_of
+from lit_guide.callbacks.checks.data.sample_lists import leaves_around, sample_lists
 from lit_guide.callbacks.checks.data.structure import dataset_of, is_in_order, length, sampler_of
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ _LATER_PASS_BATCHES = 32
 _LATER_EPOCH_BATCHES = 4
 _GLANCE_BATCHES = 1
 _MOST_ORDERED_SAMPLES = 8192
+# Each entry of a list takes about as long to read as a whole stacked tensor.
+_MOST_LIST_ENTRIES = 8192
 _SPECIMEN_ROWS = 32
 _LABEL = re.compile(r"\['(y|\w*(label|target|class)\w*)'\]$|^batch\[1\]$")
 
@@ -38,6 +41,7 @@ class Pass:
         input: The path of the tensor that is taken for the input.
         tally: Counts of the inputs.
         labels: The first samples' labels.
+        lists: The paths of lists that are taken to hold an entry for each sample.
     """
 
     def __init__(self, loader: Any, number: int, budget: int) -> None:
@@ -51,6 +55,7 @@ class Pass:
         self.input = ""
         self.tally = Tally()
         self.labels: list[float] = []
+        self.lists: dict[str, int] = {}
         self._specimen: list[np.ndarray] = []
         self._length = length(loader)
         # A short loader starts over while it is combined with a longer one.
@@ -72,7 +77,7 @@ class Pass:
         return np.concatenate(found) if found else np.zeros(0, np.uint64)
 
     def add(self, batch: Any) -> None:
-        leaves = leaves_of(batch)
+        leaves = self._leaves_of(batch)
         rows = {len(leaf.prints) for leaf in leaves.values()}
         self.sizes.append(rows.pop() if len(rows) == 1 else 0)
         self.is_complete = len(self.sizes) == self._length
@@ -91,6 +96,15 @@ class Pass:
     def finish(self) -> None:
         """A stream has no length, but one that stopped early has shown all that is used of it."""
         self.is_complete |= self._length is None and not self.is_full
+
+    def _leaves_of(self, batch: Any) -> dict[str, Leaf]:
+        # Only the first batch is sure to be full.
+        if not self.sizes:
+            self.lists = sample_lists(batch, self.loader)
+            if entries := sum(self.lists.values()):
+                affordable = max(_MOST_LIST_ENTRIES // entries, _LATER_EPOCH_BATCHES)
+                self._budget = min(self._budget, affordable)
+        return leaves_around(batch, self.lists) if self.lists else leaves_of(batch)
 
     def _keep_in_order(self, leaves: dict[str, Leaf]) -> None:
         kept = slice(_MOST_ORDERED_SAMPLES)

@@ -144,6 +144,9 @@ class DroppedEvalSamples(Check):
         is_stacked = loader.collate_fn is default_collate
         has_rows = is_stacked or (len(reading.forms) > 1 and max(sizes) == loader.batch_size)
         missing = size - sum(sizes)
+        # A list that is as long as a full batch by chance would fill up the last one.
+        if reading.lists and missing < 0:
+            return
         # A sampler that leaves out more than a batch is taken to pick a split.
         sampler = structure.sampler_of(loader)
         is_split = structure.parts_of(loader) and not structure.is_in_order(sampler)

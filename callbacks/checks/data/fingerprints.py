@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 _MOST_COLUMNS = 1024
-_MOST_LEAVES = 12
+MOST_LEAVES = 12
 _MOST_KEPT = 16384
 _WEIGHTS = np.random.default_rng(0).integers(2**64, size=_MOST_COLUMNS + 1, dtype=np.uint64) | 1
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -74,11 +74,11 @@ def tables_in(batch: Any, path: str = "batch", depth: int = 4) -> Iterator[tuple
         if is_dense and not (batch.is_meta or batch.is_quantized) and batch.ndim and batch.numel():
             yield path, batch
     elif depth:
-        for key, item in islice(_items(batch), 2 * _MOST_LEAVES):
+        for key, item in islice(items_of(batch), 2 * MOST_LEAVES):
             yield from tables_in(item, f"{path}[{key!r}]", depth - 1)
 
 
-def _items(batch: Any) -> Iterator[tuple[Any, Any]]:
+def items_of(batch: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(batch, list | tuple):
         return enumerate(batch)
     if isinstance(batch, Mapping):
@@ -89,7 +89,7 @@ def _items(batch: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def leaves_of(batch: Any) -> dict[str, Leaf]:
-    return {path: leaf_of(tensor) for path, tensor in islice(tables_in(batch), _MOST_LEAVES)}
+    return {path: leaf_of(tensor) for path, tensor in islice(tables_in(batch), MOST_LEAVES)}
 
 
 def leaf_of(tensor: Tensor) -> Leaf:
