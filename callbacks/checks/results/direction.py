@@ -9,7 +9,7 @@ def _words(text: str) -> frozenset[str]:
 
 _LOWER = _words(
     "loss losses error errors err mse rmse mae mape smape mase msle rmsle nll perplexity ppl wer "
-    "cer eer fid lpips ece brier crps bce crossentropy xent logloss"
+    "cer eer fid lpips ece brier crps ce bce crossentropy xent logloss"
 )
 _HIGHER = _words(
     "acc accuracy f1 fscore fbeta auc auroc auprc aupr rocauc ap map iou miou jaccard dice "
@@ -29,6 +29,7 @@ _EXTREMES = _words("best min max lowest highest")
 def direction_in_name(monitor: str) -> str | None:
     """Returns "min" or "max", or None if the name leaves room for doubt."""
     spaced = re.sub(r"(?:(?<=[a-z]{2})|(?<=[0-9]))(?=[A-Z])", " ", monitor).lower()
+    spaced = re.sub(r"cross[ _-]entropy", "crossentropy", spaced)
     sections = [_words_in(section) for section in spaced.split("/")]
     if not all(map(_UNCLEAR.isdisjoint, sections)):
         return None
