@@ -243,7 +243,8 @@ class RepeatedRandomness(Check):
             name,
             f"{structure.name_of(loader)} seeds anew for each sample, so every epoch repeats the "
             "same draws",
-            "don't seed while reading a sample, or make the seed depend on epoch and index.",
+            "don't seed while reading a sample, or make the seed depend on epoch and index. If it "
+            "does, see that the dataset is told each new epoch, also in persistent workers.",
         )
 
     def _report(self, generator: str, seen: str, fix: str) -> None:

@@ -72,11 +72,11 @@ class SplitLeak(Check):
         table of 32 or more prototypes counts as copies, and so does a stored part of a pair that
         training augments. It misses near copies, such as overlapping windows, and a model that
         isn't reset between folds. Unless both sides index the same dataset or list of files, it
-        misses copies that are augmented after they are read from disk, from a global, from an
-        array that is longer than the dataset, or from one beside other tables than labels and
-        masks. It may miss text that is padded by batch with an id other than 0, or to over 1,024
-        tokens. Known pairs get only the hint if unshuffled training has them after its first 8,192
-        samples.
+        misses copies that are augmented after they are read from disk, from a global, from a list,
+        from an array that is longer than the dataset, or from one beside other tables than labels
+        and masks. It may miss text that is padded by batch with an id other than 0, or to over
+        1,024 tokens. Known pairs get only the hint if unshuffled training has them after its first
+        8,192 samples.
     """
 
     rule = "split-leak"

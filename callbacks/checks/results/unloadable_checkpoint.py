@@ -113,7 +113,7 @@ class UnloadableCheckpoint(Check):
             "torch.load(weights_only=True) refuses.\n"
             "Saving works, but load_from_checkpoint and resuming will fail.",
             "save plain values (str(path), enum.value, array.tolist(), vars(namespace), a "
-            "state_dict), or leave it out with save_hyperparameters(ignore=[...]).",
+            "state_dict), or leave a hyperparameter out with save_hyperparameters(ignore=[...]).",
         )
         self.retire()
 
