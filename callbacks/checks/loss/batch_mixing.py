@@ -71,7 +71,8 @@ class BatchMixing(Check):
         softmax over the batch, and a sequence that `view` has made time-first.
         It misses loaders that state no batch size, scripted modules, forward passes
         that need their hooks, another rank, an iterator, a file or a queue, and effects below about
-        3% when the weights themselves are bfloat16.
+        3% when the weights themselves are bfloat16. It often misses a maximum over the batch that
+        is taken after a LayerNorm, since the changed sample seldom moves it.
     """
 
     rule = "batch-mixing"
@@ -201,4 +202,7 @@ def _fix_for(layer: nn.Module) -> str:
         return "build it with batch_first=True, or give it (time, batch, features)."
     if isinstance(layer, nn.Softmax | nn.LogSoftmax):
         return f"take the softmax over the classes, not over dim={layer.dim}."
-    return "look in its forward for a softmax or mean over the batch, or a view meant as a permute."
+    return (
+        "look in its forward for a softmax, mean or maximum over the batch, or a view meant as a "
+        "permute."
+    )

@@ -1,5 +1,6 @@
 """Walks the autograd graph back from a loss or its scores."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,10 +14,12 @@ def names(text: str) -> frozenset[str]:
 
 _MOVES = names(
     "View UnsafeView Reshape ReshapeAlias Squeeze Unsqueeze Permute Transpose T Slice Select Index "
-    "IndexSelect Gather MaskedSelect Clone ToCopy Alias Expand Cat Stack Split Unbind"
+    "IndexSelect Gather MaskedSelect Clone ToCopy Alias Expand Cat Stack Split Unbind "
+    "SplitWithSizes Flip Roll Rot90 Repeat PixelShuffle"
 )
 _BOUNDS = frozenset({"Clamp", "ClampMin", "ClampMax", "Hardtanh"})
 _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Mean"})
+_RESAMPLES = re.compile(r"Upsample\w+|\w*(Avg|Max)Pool\w+|Max|Amax")
 _SUMS = _MOVES | _ARITHMETIC | {"Neg", "Sum"}
 LAYERS = frozenset({"Addmm", "Convolution", "Linear"})
 _PRODUCTS = LAYERS | {"Mm", "Bmm"}
@@ -45,6 +48,13 @@ def origin(node: Any, through_arithmetic: bool = False) -> Any:
         if name in _ARITHMETIC - {"Add"} and len(sources) > 1:
             break
         node = sources[0]
+    return node
+
+
+def origin_before_resampling(node: Any) -> Any:
+    """Also looks behind arithmetic, resizing and pooling, the last two of which keep a range."""
+    while _RESAMPLES.fullmatch(name_of(node := origin(node, through_arithmetic=True))):
+        node = inputs_of(node)[0]
     return node
 
 

@@ -5,7 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_guide.callbacks.checks.loss.graph import LAYERS, inputs_of, name_of, origin
+from lit_guide.callbacks.checks.loss.graph import (
+    LAYERS,
+    inputs_of,
+    name_of,
+    origin,
+    origin_before_resampling,
+)
 
 LOGITS, PROBABILITIES, LOG_PROBABILITIES = "logits", "probabilities", "log-probabilities"
 
@@ -35,7 +41,7 @@ def kind_of(scores: Tensor, dim: int) -> str | None:
             return PROBABILITIES
         if is_normalized(values.exp(), dim):
             return LOG_PROBABILITIES
-    is_squashed = _squashes(origin(scores.grad_fn, through_arithmetic=True))
+    is_squashed = _squashes(origin_before_resampling(scores.grad_fn))
     return PROBABILITIES if is_squashed and values.min() >= 0 and values.max() <= 1 else None
 
 

@@ -104,6 +104,28 @@ def test_sound_losses_that_look_alike_are_quiet(case):
     assert_sound(lambda: Scored(SOUND[case]), max_epochs=1)
 
 
+@pytest.mark.parametrize(
+    "resample",
+    [
+        lambda maps: F.interpolate(maps, scale_factor=2),
+        lambda maps: F.interpolate(maps, size=(16, 6), mode="bilinear").flip(-1),
+        lambda maps: F.max_pool2d(F.avg_pool2d(maps, (2, 1)), (2, 1)),
+        lambda maps: maps.max(-1).values,
+    ],
+    ids=["nearest", "bilinear and flipped", "pooled twice", "the likeliest instance"],
+)
+def test_a_sigmoid_is_named_behind_resizing_and_pooling(resample):
+    def build(activation):
+        def loss(scores, labels):
+            maps = resample(activation(scores)[None, None])
+            return bce(maps, resample(hot(labels)[None, None]))
+
+        return lambda: Scored(loss)
+
+    assert_named(RULE, build(torch.sigmoid), max_epochs=1)
+    assert_sound(build(lambda scores: scores), max_epochs=1)
+
+
 def test_the_logarithm_of_a_raw_output_gets_a_fix_that_suits_regression_too():
     def in_log_space(positive):
         return lambda: Scored(lambda s, y: F.mse_loss(positive(s).log(), soft(y).log()))
