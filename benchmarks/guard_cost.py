@@ -63,13 +63,18 @@ def vectors(size: int) -> torch.Tensor:
     return torch.randn(size, 32)
 
 
+def tokens(size: int) -> torch.Tensor:
+    return torch.randint(1000, (size, 32))
+
+
 WORKLOADS = {
     "mlp": Workload(mlp, vectors, steps_per_epoch=200),
     "cnn": Workload(cnn, lambda size: torch.randn(size, 1, 28, 28)),
-    "transformer": Workload(transformer, lambda size: torch.randint(1000, (size, 32))),
+    "transformer": Workload(transformer, tokens),
     "mlp-10x-layers": Workload(lambda: mlp(20), vectors, steps_per_epoch=200),
     "mlp-10x-samples": Workload(mlp, vectors, steps_per_epoch=2000, epochs=3, rounds=2),
     "mlp-10x-steps": Workload(mlp, vectors, steps_per_epoch=200, epochs=60, rounds=2),
+    "transformer-10x-steps": Workload(transformer, tokens, epochs=60, rounds=2),
 }
 BATCH_SIZE = 32
 
