@@ -56,10 +56,11 @@ class AugmentedEval(Check):
         is the clean input. So do few-shot episodes, whose labels are the same in every sample.
 
     Known false alarms and misses:
-        It warns of random test-time augmentation in the dataset. A flip or a crop that moves a
-        segmentation mask along with its image gets only the hint. It misses augmentation inside
-        the step. Where a set is shuffled or read only once, as in `test`, it reads six samples
-        twice in a fork, within the limits that the page of repeated-randomness lists.
+        It warns of random test-time augmentation in the dataset. Segmentation gets only the hint
+        if a flip or a crop moves the mask too, or if a mask of the image's shape and type could
+        pass for its clean or sharp copy. It misses augmentation inside the step. Where a set is
+        shuffled or read only once, as in `test`, it reads six samples twice in a fork, within the
+        limits that the page of repeated-randomness lists.
     """
 
     rule = "augmented-eval"
@@ -179,8 +180,17 @@ def _labels_the_pixels(target: str, image: str, reads: _Reads) -> bool:
     # Tokens and drawings are no more varied than a mask.
     if len(classes) > _MOST_CLASSES or len(np.unique(again)) <= 2 * _MOST_CLASSES:
         return False
+    # An image that is smoother than its target may be a blurred copy of it.
+    if len(classes) > 1 and _roughness(once, again) < _roughness(labels, labels):
+        return False
     rests = [row - (np.bincount(places, row) / counts)[places] for row in (once, again)]
     return bool(np.mean(rests[0] * rests[1]) > once.std() * again.std() / 2)
+
+
+def _roughness(once: np.ndarray, again: np.ndarray) -> float:
+    """How much neighbours differ in what two reads share, as a share of all its variance."""
+    once, again = (row - row.mean() for row in (once, again))
+    return float(np.diff(once) @ np.diff(again)) / (float(once @ again) or 1.0)
 
 
 def _are_episodes(reading: Pass, unchanged: set[str]) -> bool:

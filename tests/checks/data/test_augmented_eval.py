@@ -76,13 +76,17 @@ def test_noise_that_is_the_task_is_a_hint(dataset):
     assert RULE in rules_of(assert_sound(job(val=lambda: loader(dataset(32, seed=1)))))
 
 
+def blurred(pictures, size):
+    return torch.nn.functional.avg_pool2d(pictures, size, 1, size // 2)
+
+
 class Pictures(Noisy):
     """Each sample is a picture of 8 by 8 pixels and a target of the same shape and type."""
 
     def __init__(self, draw):
         super().__init__(32, seed=1)
         self.pictures = torch.randn(32, 1, 8, 8, generator=torch.Generator().manual_seed(0))
-        self.masks = (torch.nn.functional.avg_pool2d(self.pictures, 3, 1, 1) > 0).float()
+        self.masks = (blurred(self.pictures, 3) > 0).float()
         self.draw = draw
 
     def __getitem__(self, index):
@@ -115,9 +119,16 @@ def test_a_segmentation_mask_is_not_the_clean_input(draw, sanity_steps):
         lambda picture, mask, noise: (mask + 0.1 * noise, mask),
         lambda picture, mask, noise: (mask + 10 * noise, mask),
         lambda picture, mask, noise: (2 * mask + mask.roll(1, 2) + 0.1 * noise, mask),
+        lambda picture, mask, noise: (blurred(picture.sign(), 7) + 0.01 * noise, picture.sign()),
         lambda picture, mask, noise: (picture.roll(1, 2) + 0.1 * noise, picture),
     ],
-    ids=["a drawing", "a drawing in heavy noise", "a blurred drawing", "a shifted picture"],
+    ids=[
+        "a drawing",
+        "a drawing in heavy noise",
+        "a blurred drawing",
+        "blurred dots",
+        "a shifted picture",
+    ],
 )
 def test_restoring_a_picture_is_a_hint(draw):
     build = job(val=lambda: loader(Pictures(draw)), base=PixelByPixel)
