@@ -9,7 +9,7 @@ def _words(text: str) -> frozenset[str]:
 
 _LOWER = _words(
     "loss losses error errors err mse rmse mae mape smape mase msle rmsle nll perplexity ppl wer "
-    "cer eer fid lpips ece brier crps ce bce crossentropy xent logloss"
+    "cer eer fid lpips ece brier crps bce crossentropy xent logloss"
 )
 _HIGHER = _words(
     "acc accuracy f1 fscore fbeta auc auroc auprc aupr rocauc ap map iou miou jaccard dice "
@@ -57,7 +57,8 @@ def _words_in(text: str) -> list[str]:
 def _direction(words: list[str]) -> str | None:
     telling = [word for word in words if word in _LOWER or word in _HIGHER]
     if not telling:
-        return None
+        # Beside a score's name, "ce" may be a cross-encoder, or the head that was scored.
+        return "min" if [word for word in words if word not in _SPLITS] == ["ce"] else None
     # A dice loss is a loss, while an error's recall is anyone's guess.
     if telling[-1] in _LOWER or words[0] == "loss":
         return "min"
