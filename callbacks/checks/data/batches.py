@@ -10,7 +10,7 @@ from typing_extensions import override
 from lit_guide.callbacks._guard.events import Observer
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.data.fingerprints import Leaf, Tally, input_path, leaves_of
-from lit_guide.callbacks.checks.data.sample_lists import leaves_around, sample_lists
+from lit_guide.callbacks.checks.data.sample_lists import is_inside, leaves_around, sample_lists
 from lit_guide.callbacks.checks.data.structure import dataset_of, is_in_order, length, sampler_of
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _LATER_EPOCH_BATCHES = 4
 _GLANCE_BATCHES = 1
 _MOST_ORDERED_SAMPLES = 8192
 # Each entry of a list takes about as long to read as a whole stacked tensor.
-_MOST_LIST_ENTRIES = 8192
+_MOST_LISTED_SAMPLES = 4096
 _SPECIMEN_ROWS = 32
 _LABEL = re.compile(r"\['(y|\w*(label|target|class)\w*)'\]$|^batch\[1\]$")
 
@@ -55,7 +55,7 @@ class Pass:
         self.input = ""
         self.tally = Tally()
         self.labels: list[float] = []
-        self.lists: dict[str, int] = {}
+        self.lists: list[str] = []
         self._specimen: list[np.ndarray] = []
         self._length = length(loader)
         # A short loader starts over while it is combined with a longer one.
@@ -101,10 +101,12 @@ class Pass:
         # Only the first batch is sure to be full.
         if not self.sizes:
             self.lists = sample_lists(batch, self.loader)
-            if entries := sum(self.lists.values()):
-                affordable = max(_MOST_LIST_ENTRIES // entries, _LATER_EPOCH_BATCHES)
-                self._budget = min(self._budget, affordable)
-        return leaves_around(batch, self.lists) if self.lists else leaves_of(batch)
+        if not self.lists:
+            return leaves_of(batch)
+        with_lists = self._ordered_samples < _MOST_LISTED_SAMPLES
+        if not with_lists and is_inside(self.input, self.lists):
+            self._budget = len(self.sizes)
+        return leaves_around(batch, self.lists, with_lists)
 
     def _keep_in_order(self, leaves: dict[str, Leaf]) -> None:
         kept = slice(_MOST_ORDERED_SAMPLES)

@@ -17,6 +17,7 @@ from lit_guide.callbacks._support import internals
 from lit_guide.callbacks._support.searching import copy_of_vars
 from lit_guide.callbacks.checks.data import structure
 from lit_guide.callbacks.checks.data.batches import Batches, Pass
+from lit_guide.callbacks.checks.data.sample_lists import is_inside
 
 if TYPE_CHECKING:
     from lit_guide.callbacks._guard.run import Run
@@ -144,8 +145,8 @@ class DroppedEvalSamples(Check):
         is_stacked = loader.collate_fn is default_collate
         has_rows = is_stacked or (len(reading.forms) > 1 and max(sizes) == loader.batch_size)
         missing = size - sum(sizes)
-        # A list that is as long as a full batch by chance would fill up the last one.
-        if reading.lists and missing < 0:
+        # A list may leave out samples that have no target, or be as long as a batch by chance.
+        if is_inside(reading.input, reading.lists):
             return
         # A sampler that leaves out more than a batch is taken to pick a split.
         sampler = structure.sampler_of(loader)

@@ -1,7 +1,8 @@
 """Batches that keep their samples in lists, as object detection does, read as if stacked."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -19,45 +20,68 @@ from lit_guide.callbacks.checks.data.fingerprints import (
 from lit_guide.callbacks.checks.data.structure import length
 
 _ARRAYS = (Tensor, np.ndarray)
+_PLAIN = (*_ARRAYS, int, float, np.number, str, PurePath, list, tuple, Mapping, type(None))
 _DEEPEST = 3
+_MOST_ITEMS = 2 * MOST_LEAVES
+_MOST_FIELDS = 4
 
 
-def sample_lists(first_batch: Any, loader: Any) -> dict[str, int]:
-    """The paths of the lists that have an entry for each sample, with their lengths."""
+def sample_lists(first_batch: Any, loader: Any) -> list[str]:
+    """The paths of the lists that have an entry for each sample. Empty where that is in doubt."""
     if not isinstance(loader, DataLoader) or loader.collate_fn is default_collate:
-        return {}
+        return []
     size = getattr(loader.batch_sampler, "batch_size", None)
     if not isinstance(size, int):
-        return {}
+        return []
     size = min(size, length(loader.dataset) or size)
-    return dict.fromkeys(_lists_in(first_batch, "batch", size, _DEEPEST), size)
+    if _is_list_of(size, first_batch) and _may_be_fields(first_batch):
+        return []
+    lists = dict(_lists_in(first_batch, "batch", size, _DEEPEST))
+    # Beside inputs that can't be read, such as PIL images, the targets would be taken for them.
+    if any(_is_unreadable(entries[0]) for entries in lists.values()):
+        return []
+    # A list of views or time steps has the whole batch in each entry.
+    paths = [path for path, entries in lists.items() if _rows_in(entries) not in ({size}, set())]
+    # Beside a stacked input, a list of numbers may be its lengths, which would pass for labels.
+    if is_inside(next(tables_in(first_batch), ("",))[0], paths):
+        paths += [path for path, entries in lists.items() if _is_number(entries[0])]
+    return paths
 
 
-def leaves_around(batch: Any, lists: dict[str, int]) -> dict[str, Leaf]:
+def leaves_around(batch: Any, lists: list[str], with_lists: bool = True) -> dict[str, Leaf]:
     """Like `leaves_of`. A list's leaves have the paths that they have in its first entry."""
-    return dict(islice(_leaves(batch, "batch", lists), MOST_LEAVES))
+    return dict(islice(_leaves(batch, "batch", lists, with_lists), MOST_LEAVES))
 
 
-def _lists_in(value: Any, path: str, size: int, depth: int) -> Iterator[str]:
-    # Queries and their several documents each are two fields, though only one has `size` rows.
-    if _lists_samples(value, size) and not (
-        depth == _DEEPEST and any(_rows_in(entry) == {size} for entry in value)
-    ):
-        yield path
+def is_inside(path: str, lists: list[str]) -> bool:
+    return any(path == outer or path.startswith(f"{outer}[") for outer in lists)
+
+
+def _lists_in(value: Any, path: str, size: int, depth: int) -> Iterator[tuple[str, Any]]:
+    if _is_list_of(size, value):
+        yield path, value
     elif depth and not isinstance(value, _ARRAYS):
-        for key, item in islice(items_of(value), MOST_LEAVES):
+        for key, item in islice(items_of(value), _MOST_ITEMS):
             yield from _lists_in(item, f"{path}[{key!r}]", size, depth - 1)
 
 
-def _lists_samples(value: Any, size: int) -> bool:
-    if not isinstance(value, list | tuple) or len(value) != size:
-        return False
-    # With two samples in a batch, the pair of its inputs and targets is as long as they are.
-    if len({_build(entry) for entry in value}) > 1 or _lists_samples(value[0], size):
-        return False
-    # So may be a list of views or time steps, each of which holds the whole batch.
-    rows = _rows_in(value)
-    return rows != {size} and bool(rows or _is_number(value[0]))
+def _is_list_of(size: int, value: Any) -> bool:
+    is_as_long = isinstance(value, list | tuple) and len(value) == size
+    return is_as_long and len({_build(entry) for entry in value}) == 1
+
+
+def _may_be_fields(batch: Any) -> bool:
+    """In a small batch, a tuple of inputs and targets is as long as a list of the samples."""
+    size = len(batch)
+    return size <= _MOST_FIELDS and any(
+        isinstance(entry, _ARRAYS) or _is_list_of(size, entry) or _rows_in(entry) == {size}
+        for entry in batch
+    )
+
+
+def _is_unreadable(entry: Any) -> bool:
+    parts = [part for _, part in islice(items_of(entry), _MOST_ITEMS)]
+    return any(not (isinstance(one, _PLAIN) or _rows_in(one)) for one in (entry, *parts))
 
 
 def _rows_in(value: Any) -> set[int]:
@@ -78,12 +102,15 @@ def _is_number(value: Any) -> bool:
     )
 
 
-def _leaves(value: Any, path: str, lists: dict[str, int]) -> Iterator[tuple[str, Leaf]]:
-    if path in lists and isinstance(value, list | tuple) and value:
-        yield from _stacked(value, path)
-    elif any(inner.startswith(f"{path}[") for inner in lists) and not isinstance(value, _ARRAYS):
-        for key, item in islice(items_of(value), MOST_LEAVES):
-            yield from _leaves(item, f"{path}[{key!r}]", lists)
+def _leaves(
+    value: Any, path: str, lists: list[str], with_lists: bool
+) -> Iterator[tuple[str, Leaf]]:
+    if path in lists and isinstance(value, list | tuple):
+        if value and with_lists:
+            yield from _stacked(value, path)
+    elif any(is_inside(inner, [path]) for inner in lists) and not isinstance(value, _ARRAYS):
+        for key, item in islice(items_of(value), _MOST_ITEMS):
+            yield from _leaves(item, f"{path}[{key!r}]", lists, with_lists)
     else:
         yield from ((inner, leaf_of(table)) for inner, table in tables_in(value, path))
 

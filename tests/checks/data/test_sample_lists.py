@@ -1,10 +1,13 @@
 """The data rules on batches that list their samples instead of stacking them."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import Dataset, default_collate
 
+from lit_guide.callbacks.checks.data.batches import Pass
 from lit_guide.callbacks.checks.data.fingerprints import leaf_of
 from lit_guide.callbacks.checks.data.sample_lists import leaves_around, sample_lists
 from tests.checks.data.loading import job, loader, shuffled
@@ -89,6 +92,18 @@ def test_two_time_first_fields_in_batches_of_two_add_no_sample():
     assert not assert_sound(job(val=lambda: val, base=Translates))
 
 
+@pytest.mark.parametrize(("inputs", "samples_read"), [(torch.clone, 6144), (list, 4096)])
+def test_a_long_pass_stops_reading_lists_but_not_stacked_inputs(inputs, samples_read):
+    images = torch.randn(6144, 8)
+    reading = Pass(loader(images, batch_size=1024, collate_fn=list), number=0, budget=512)
+    names = {f"name {number}": "text" for number in range(12)}
+    for part in images.split(1024):
+        if not reading.is_full:
+            reading.add({**names, "image": inputs(part), "boxes": list(part[:, :4])})
+    assert reading.tally.counts().total() == samples_read
+    assert len(reading.sequence("batch['boxes'][0]")) == 4096
+
+
 def test_listed_samples_have_the_fingerprints_of_stacked_ones():
     images, labels = torch.randn(5, 3, 20, 20), torch.arange(5)
     batch = {"x": list(images), "y": labels.tolist(), "z": list(labels), "stacked": images}
@@ -106,8 +121,21 @@ def test_listed_samples_have_the_fingerprints_of_stacked_ones():
         (torch.zeros(7, 3), torch.zeros(7)),
         (torch.zeros(2, 3), ["a.png", "b.png"]),
         ({"ids": torch.zeros(2, 5)}, {"ids": torch.zeros(8, 5)}),
+        (torch.zeros(7, 3), torch.zeros(7, 3)),
+        [(torch.zeros(7), torch.zeros(7)), (torch.zeros(5), torch.zeros(5))],
+        (torch.zeros(2, 7), [7, 5], torch.zeros(2)),
+        ([SimpleNamespace(mode="RGB")] * 2, [torch.zeros(7), torch.zeros(5)]),
     ],
-    ids=["two views", "two packed fields", "names", "queries and documents"],
+    ids=[
+        "two views",
+        "two packed fields",
+        "names",
+        "queries and documents",
+        "noisy and clean",
+        "two of those",
+        "lengths",
+        "targets of unreadable images",
+    ],
 )
 def test_other_lists_of_that_length_are_left_alone(batch):
     assert not sample_lists(batch, loader(range(8), batch_size=2, collate_fn=list))
