@@ -10,7 +10,12 @@ from typing_extensions import override
 from lit_guide.callbacks._guard.events import Observer
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.data.fingerprints import Leaf, Tally, input_path, leaves_of
-from lit_guide.callbacks.checks.data.sample_lists import is_inside, leaves_around, sample_lists
+from lit_guide.callbacks.checks.data.sample_lists import (
+    is_inside,
+    leaves_around,
+    lists_of_batch_size,
+    sample_lists,
+)
 from lit_guide.callbacks.checks.data.structure import dataset_of, is_in_order, length, sampler_of
 
 if TYPE_CHECKING:
@@ -42,6 +47,7 @@ class Pass:
         tally: Counts of the inputs.
         labels: The first samples' labels.
         lists: The paths of lists that are taken to hold an entry for each sample.
+        possible_lists: Those, and the ones that are in doubt.
     """
 
     def __init__(self, loader: Any, number: int, budget: int) -> None:
@@ -56,6 +62,7 @@ class Pass:
         self.tally = Tally()
         self.labels: list[float] = []
         self.lists: list[str] = []
+        self.possible_lists: list[str] = []
         self._specimen: list[np.ndarray] = []
         self._length = length(loader)
         # A short loader starts over while it is combined with a longer one.
@@ -100,7 +107,8 @@ class Pass:
     def _leaves_of(self, batch: Any) -> dict[str, Leaf]:
         # Only the first batch is sure to be full.
         if not self.sizes:
-            self.lists = sample_lists(batch, self.loader)
+            self.possible_lists = list(lists_of_batch_size(batch, self.loader))
+            self.lists = sample_lists(batch, self.loader) if self.possible_lists else []
         if not self.lists:
             return leaves_of(batch)
         with_lists = self._ordered_samples < _MOST_LISTED_SAMPLES

@@ -146,7 +146,7 @@ class DroppedEvalSamples(Check):
         has_rows = is_stacked or (len(reading.forms) > 1 and max(sizes) == loader.batch_size)
         missing = size - sum(sizes)
         # A list may leave out samples that have no target, or be as long as a batch by chance.
-        if is_inside(reading.input, reading.lists):
+        if is_inside(reading.input, reading.possible_lists):
             return
         # A sampler that leaves out more than a batch is taken to pick a split.
         sampler = structure.sampler_of(loader)

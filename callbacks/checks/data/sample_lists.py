@@ -28,15 +28,9 @@ _MOST_FIELDS = 4
 
 def sample_lists(first_batch: Any, loader: Any) -> list[str]:
     """The paths of the lists that have an entry for each sample. Empty where that is in doubt."""
-    if not isinstance(loader, DataLoader) or loader.collate_fn is default_collate:
+    lists, size = lists_of_batch_size(first_batch, loader), _full_size(loader)
+    if not lists or ("batch" in lists and _may_be_fields(first_batch)):
         return []
-    size = getattr(loader.batch_sampler, "batch_size", None)
-    if not isinstance(size, int):
-        return []
-    size = min(size, length(loader.dataset) or size)
-    if _is_list_of(size, first_batch) and _may_be_fields(first_batch):
-        return []
-    lists = dict(_lists_in(first_batch, "batch", size, _DEEPEST))
     # Beside inputs that can't be read, such as PIL images, the targets would be taken for them.
     if any(_is_unreadable(entries[0]) for entries in lists.values()):
         return []
@@ -48,6 +42,12 @@ def sample_lists(first_batch: Any, loader: Any) -> list[str]:
     return paths
 
 
+def lists_of_batch_size(first_batch: Any, loader: Any) -> dict[str, Any]:
+    """Every list that could have an entry for each sample, by its path."""
+    size = _full_size(loader)
+    return dict(_lists_in(first_batch, "batch", size, _DEEPEST)) if size else {}
+
+
 def leaves_around(batch: Any, lists: list[str], with_lists: bool = True) -> dict[str, Leaf]:
     """Like `leaves_of`. A list's leaves have the paths that they have in its first entry."""
     return dict(islice(_leaves(batch, "batch", lists, with_lists), MOST_LEAVES))
@@ -55,6 +55,14 @@ def leaves_around(batch: Any, lists: list[str], with_lists: bool = True) -> dict
 
 def is_inside(path: str, lists: list[str]) -> bool:
     return any(path == outer or path.startswith(f"{outer}[") for outer in lists)
+
+
+def _full_size(loader: Any) -> int | None:
+    """The size of the first batch, where a collate function of the user's makes it."""
+    if not isinstance(loader, DataLoader) or loader.collate_fn is default_collate:
+        return None
+    size = getattr(loader.batch_sampler, "batch_size", None)
+    return min(size, length(loader.dataset) or size) if isinstance(size, int) else None
 
 
 def _lists_in(value: Any, path: str, size: int, depth: int) -> Iterator[tuple[str, Any]]:

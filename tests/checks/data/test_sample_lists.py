@@ -92,6 +92,18 @@ def test_two_time_first_fields_in_batches_of_two_add_no_sample():
     assert not assert_sound(job(val=lambda: val, base=Translates))
 
 
+@pytest.mark.parametrize("collate", [list, by_field])
+@pytest.mark.parametrize("shape", [(3, 4, 4), (16, 4)], ids=["three channels", "sixteen steps"])
+def test_a_samples_first_axis_is_not_counted_as_the_batch(collate, shape):
+    class Reads(Job):
+        def validation_step(self, batch, batch_idx):
+            self(batch[0][0].reshape(-1, 4))
+
+    pairs = [(torch.randn(shape), torch.randn(shape)) for _ in range(62)]
+    val = loader(pairs, batch_size=shape[0], collate_fn=collate)
+    assert not assert_sound(job(val=lambda: val, base=Reads))
+
+
 @pytest.mark.parametrize(("inputs", "samples_read"), [(torch.clone, 6144), (list, 4096)])
 def test_a_long_pass_stops_reading_lists_but_not_stacked_inputs(inputs, samples_read):
     images = torch.randn(6144, 8)
