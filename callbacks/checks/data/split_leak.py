@@ -20,6 +20,7 @@ from lit_guide.callbacks.checks.data.fingerprints import (
     is_formulaic,
 )
 from lit_guide.callbacks.checks.data.ingredients import ingredients_of
+from lit_guide.callbacks.checks.data.originals import Originals, originals_of
 from lit_guide.callbacks.checks.data.pairings import Pairings, first_table, pairings_of
 
 if TYPE_CHECKING:
@@ -72,11 +73,12 @@ class SplitLeak(Check):
         table of 32 or more prototypes counts as copies, and so does a stored part of a pair that
         training augments. It misses near copies, such as overlapping windows, and a model that
         isn't reset between folds. Unless both sides index the same dataset or list of files, it
-        misses copies that are augmented after they are read from disk, from a global, from a list,
-        from an array that is longer than the dataset, or from one beside other tables than labels
-        and masks. It may miss text that is padded by batch with an id other than 0, or to over
-        1,024 tokens. Known pairs get only the hint if unshuffled training has them after its first
-        8,192 samples.
+        finds augmented copies only where the dataset holds the inputs, in an array with a row for
+        each sample and beside no other tables than labels and masks, or in a list of arrays of one
+        shape. A list, or an array of over 2 million values, is read only if its inputs are
+        delivered at their stored size, and up to 65,536 samples or 512 MiB. It may miss text that
+        is padded by batch with an id other than 0, or to over 1,024 tokens. Known pairs get only
+        the hint if unshuffled training has them after its first 8,192 samples.
     """
 
     rule = "split-leak"
@@ -87,6 +89,7 @@ class SplitLeak(Check):
         self._batches = self.observer(Batches)
         self._training: list[Pass] = []
         self._evaluation: list[Pass] = []
+        self._originals: WeakKeyDictionary[Pass, Originals | None] = WeakKeyDictionary()
 
     @override
     def on_start(self) -> None:
@@ -114,7 +117,7 @@ class SplitLeak(Check):
     def _compare(self, training: list[Pass], has_new_rows: bool) -> None:
         if training and has_new_rows:
             _TRAINED_ON[self.run.module] = [
-                rows for reading in training for rows in _rows_of(reading, with_pairings=True)
+                rows for reading in training for rows in self._rows_of(reading, with_pairings=True)
             ]
         leaks = [self._leak(reading, training) for reading in self._evaluation]
         is_any_clean = not all(share for share, _ in leaks)
@@ -133,13 +136,30 @@ class SplitLeak(Check):
             return 0.0, False
         shares = [_index_share(other.loader, reading) for other in training]
         has_known_parts = False
-        for rows, seen in product(_rows_of(reading), _TRAINED_ON.get(self.run.module, [])):
+        for rows, seen in product(self._rows_of(reading), _TRAINED_ON.get(self.run.module, [])):
             if share := _equal_share(seen, rows):
                 has_known_parts = True
                 if seen.pairings:
                     share = seen.pairings.whole_share(reading, share, seen.tally)
                 shares.append(share if share >= _SMALLEST_SHARE else 0.0)
         return max(shares, default=0.0), has_known_parts
+
+    def _rows_of(self, reading: Pass, with_pairings: bool = False) -> list[_Rows]:
+        """The inputs as delivered, and as stored, which is before augmentation."""
+        found = []
+        specimen = reading.specimen
+        if specimen is not None and has_many_possible_values(specimen):
+            pairings = pairings_of(reading, reading.input) if with_pairings else None
+            found.append(_Rows(reading.tally, specimen, pairings))
+        if reading not in self._originals:
+            self._originals[reading] = originals_of(reading)
+        stored = self._originals[reading]
+        if stored is not None and has_many_possible_values(stored.specimen):
+            tally = Tally()
+            tally.add(stored.prints)
+            pairings = pairings_of(reading, first_table(reading)) if with_pairings else None
+            found.append(_Rows(tally, stored.specimen, pairings))
+        return found
 
     def _report_parts(self, reading: Pass) -> None:
         name = structure.name_of(reading.loader)
@@ -171,24 +191,6 @@ class SplitLeak(Check):
 def _has_new_loaders(passes: list[Pass], known: list[Pass]) -> bool:
     is_new = [id(reading.loader) for reading in passes] != [id(reading.loader) for reading in known]
     return is_new and not any(reading.is_glance for reading in passes)
-
-
-def _rows_of(reading: Pass, with_pairings: bool = False) -> list[_Rows]:
-    """The inputs as delivered, and as stored, which is before augmentation."""
-    found = []
-    specimen = reading.specimen
-    if specimen is not None and has_many_possible_values(specimen):
-        pairings = pairings_of(reading, reading.input) if with_pairings else None
-        found.append(_Rows(reading.tally, specimen, pairings))
-    parts = structure.parts_of(reading.loader)[:8]
-    leaves = [structure.stored_rows(part.dataset, part.indices) for part in parts]
-    stored = [leaf for leaf in leaves if leaf is not None]
-    if stored and has_many_possible_values(stored[0].values):
-        tally = Tally()
-        tally.add(np.concatenate([leaf.prints for leaf in stored]))
-        pairings = pairings_of(reading, first_table(reading)) if with_pairings else None
-        found.append(_Rows(tally, stored[0].values[:32].copy(), pairings))
-    return found
 
 
 def _equal_share(training: _Rows, evaluation: _Rows) -> float:
