@@ -29,7 +29,6 @@ _EXTREMES = _words("best min max lowest highest")
 def direction_in_name(monitor: str) -> str | None:
     """Returns "min" or "max", or None if the name leaves room for doubt."""
     spaced = re.sub(r"(?:(?<=[a-z]{2})|(?<=[0-9]))(?=[A-Z])", " ", monitor).lower()
-    spaced = re.sub(r"cross[ _-]entropy", "crossentropy", spaced)
     sections = [_words_in(section) for section in spaced.split("/")]
     if not all(map(_UNCLEAR.isdisjoint, sections)):
         return None
@@ -57,8 +56,9 @@ def _words_in(text: str) -> list[str]:
 def _direction(words: list[str]) -> str | None:
     telling = [word for word in words if word in _LOWER or word in _HIGHER]
     if not telling:
-        # Beside a score's name, "ce" may be a cross-encoder, or the head that was scored.
-        return "min" if [word for word in words if word not in _SPLITS] == ["ce"] else None
+        # Beside a score's name, these may say what was scored, and "ce" may be a cross-encoder.
+        rest = " ".join(word for word in words if word not in _SPLITS)
+        return "min" if rest == "ce" or "cross entropy" in rest else None
     # A dice loss is a loss, while an error's recall is anyone's guess.
     if telling[-1] in _LOWER or words[0] == "loss":
         return "min"
