@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 _MOST_CLASSES = 16
 # With fewer, two draws of noise can look alike by chance.
 _FEWEST_PIXELS = 64
+# Unrelated neighbours give 2. Of a large image, only pixels too far apart to show a blur are read.
+_ROUGHEST_MASK = 1.5
 
 # One sample's values by path, as each of two reads gave them.
 _Reads = tuple[dict[str, np.ndarray], dict[str, np.ndarray]]
@@ -56,11 +58,12 @@ class AugmentedEval(Check):
         is the clean input. So do few-shot episodes, whose labels are the same in every sample.
 
     Known false alarms and misses:
-        It warns of random test-time augmentation in the dataset. Segmentation gets only the hint
-        if a flip or a crop moves the mask too, or if a mask of the image's shape and type could
-        pass for its clean or sharp copy. It misses augmentation inside the step. Where a set is
-        shuffled or read only once, as in `test`, it reads six samples twice in a fork, within the
-        limits that the page of repeated-randomness lists.
+        It warns of random test-time augmentation in the dataset, and of denoising whose clean
+        targets are padded while its inputs aren't. Segmentation gets only the hint if a flip or a
+        crop moves the mask too, or if the first mask has the image's shape and type and is empty,
+        finely broken up, or could pass for its clean or sharp copy. It misses augmentation inside
+        the step. Where a set is shuffled or read only once, as in `test`, it reads six samples
+        twice in a fork, within the limits that the page of repeated-randomness lists.
     """
 
     rule = "augmented-eval"
@@ -135,6 +138,8 @@ class AugmentedEval(Check):
         has_clean_copy = any(
             form == reading.forms[path] and "mask" not in other and next(iter(form))[0]
             for other, form in reading.forms.items()
+            # The forms of listed samples leave out the axes that vary.
+            if len(reading.first_rows[other]) == len(reading.first_rows[path])
             if other not in changed and not _labels_the_pixels(other, path, reads)
         )
         is_input = path in (reading.input, next(iter(reading.forms)))
@@ -177,11 +182,11 @@ def _labels_the_pixels(target: str, image: str, reads: _Reads) -> bool:
     if not (is_comparable and np.isfinite([labels, once, again]).all()):
         return False
     classes, places, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    # Tokens and drawings are no more varied than a mask.
-    if len(classes) > _MOST_CLASSES or len(np.unique(again)) <= 2 * _MOST_CLASSES:
+    # Tokens and drawings are no more varied than a mask, and a blank may be a silent clean clip.
+    if not 1 < len(classes) <= _MOST_CLASSES or len(np.unique(again)) <= 2 * _MOST_CLASSES:
         return False
     # An image that is smoother than its target may be a blurred copy of it.
-    if len(classes) > 1 and _roughness(once, again) < _roughness(labels, labels):
+    if _roughness(labels, labels) > min(_roughness(once, again), _ROUGHEST_MASK):
         return False
     rests = [row - (np.bincount(places, row) / counts)[places] for row in (once, again)]
     return bool(np.mean(rests[0] * rests[1]) > once.std() * again.std() / 2)

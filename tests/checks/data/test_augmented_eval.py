@@ -104,9 +104,8 @@ class PixelByPixel(Job):
     [
         lambda picture, mask, noise: (picture + 0.3 * noise, mask),
         lambda picture, mask, noise: (picture * (1 + noise.mean()), 255 * mask),
-        lambda picture, mask, noise: (picture + 0.3 * noise, 0 * mask),
     ],
-    ids=["noise", "brightness", "empty masks"],
+    ids=["noise", "brightness"],
 )
 def test_a_segmentation_mask_is_not_the_clean_input(draw, sanity_steps):
     build = job(val=lambda: loader(Pictures(draw)), base=PixelByPixel)
@@ -121,6 +120,7 @@ def test_a_segmentation_mask_is_not_the_clean_input(draw, sanity_steps):
         lambda picture, mask, noise: (2 * mask + mask.roll(1, 2) + 0.1 * noise, mask),
         lambda picture, mask, noise: (blurred(picture.sign(), 7) + 0.01 * noise, picture.sign()),
         lambda picture, mask, noise: (picture.roll(1, 2) + 0.1 * noise, picture),
+        lambda picture, mask, noise: (picture * (1 + noise.mean()), 0 * mask),
     ],
     ids=[
         "a drawing",
@@ -128,11 +128,19 @@ def test_a_segmentation_mask_is_not_the_clean_input(draw, sanity_steps):
         "a blurred drawing",
         "blurred dots",
         "a shifted picture",
+        "silence under a recorded noise",
     ],
 )
 def test_restoring_a_picture_is_a_hint(draw):
     build = job(val=lambda: loader(Pictures(draw)), base=PixelByPixel)
     assert RULE in rules_of(assert_sound(build))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_deblurring_a_picture_too_large_to_read_whole_is_a_hint(seed):
+    dots = (torch.rand(1, 128, 128, generator=torch.Generator().manual_seed(seed)) < 0.1).float()
+    data = Pictures(lambda *_: (blurred(dots, 5) + 0.02 * torch.randn_like(dots), dots))
+    assert RULE in rules_of(assert_sound(job(val=lambda: loader(data), base=PixelByPixel)))
 
 
 def test_a_scale_that_is_fitted_after_the_sanity_check_is_sound():
