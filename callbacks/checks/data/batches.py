@@ -9,7 +9,13 @@ from typing_extensions import override
 
 from lit_guide.callbacks._guard.events import Observer
 from lit_guide.callbacks._support import internals
-from lit_guide.callbacks.checks.data.fingerprints import Leaf, Tally, input_path, leaves_of
+from lit_guide.callbacks.checks.data.fingerprints import (
+    Leaf,
+    Tally,
+    input_path,
+    leaves_of,
+    texts_in,
+)
 from lit_guide.callbacks.checks.data.sample_lists import (
     is_inside,
     leaves_around,
@@ -41,6 +47,7 @@ class Pass:
         is_complete: Whether every batch was looked at.
         sizes: Each batch's number of samples, or 0 where its tensors disagree.
         ordered: The first batches' fingerprints, by the tensor's path in the batch.
+        texts: The same for their lists of strings.
         forms: The sample shapes and types that occurred at each path.
         first_rows: The first sample's values at each path.
         input: The path of the tensor that is taken for the input.
@@ -56,6 +63,7 @@ class Pass:
         self.is_complete = False
         self.sizes: list[int] = []
         self.ordered: list[dict[str, np.ndarray]] = []
+        self.texts: dict[str, list[np.ndarray]] = {}
         self.forms: dict[str, set[tuple[tuple[int, ...], str]]] = {}
         self.first_rows: dict[str, np.ndarray] = {}
         self.input = ""
@@ -96,9 +104,12 @@ class Pass:
             self.tally.add(inputs.prints)
             if missing := _SPECIMEN_ROWS - len(self._specimen):
                 self._specimen += list(inputs.values[:missing].copy())
-        if self._ordered_samples < _MOST_ORDERED_SAMPLES:
+        if self._ordered_samples < (_MOST_LISTED_SAMPLES if self.lists else _MOST_ORDERED_SAMPLES):
             self._ordered_samples += len(inputs.prints)
             self._keep_in_order(leaves)
+            if self.texts or (len(self.ordered) == 1 and not self.is_glance):
+                for path, prints in texts_in(batch):
+                    self.texts.setdefault(path, []).append(prints[:_MOST_ORDERED_SAMPLES])
 
     def finish(self) -> None:
         """A stream has no length, but one that stopped early has shown all that is used of it."""

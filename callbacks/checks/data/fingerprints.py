@@ -78,6 +78,15 @@ def tables_in(batch: Any, path: str = "batch", depth: int = 4) -> Iterator[tuple
             yield from tables_in(item, f"{path}[{key!r}]", depth - 1)
 
 
+def texts_in(batch: Any, path: str = "batch", depth: int = 3) -> Iterator[tuple[str, np.ndarray]]:
+    """A fingerprint for each entry of the lists of strings. These hold only in this process."""
+    if isinstance(batch, list | tuple) and batch and all(isinstance(one, str) for one in batch):
+        yield path, np.fromiter(map(hash, batch), np.int64).view(np.uint64)
+    elif depth and not isinstance(batch, Tensor | np.ndarray):
+        for key, item in islice(items_of(batch), 2 * MOST_LEAVES):
+            yield from texts_in(item, f"{path}[{key!r}]", depth - 1)
+
+
 def items_of(batch: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(batch, list | tuple):
         return enumerate(batch)

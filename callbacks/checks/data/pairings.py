@@ -18,7 +18,7 @@ class Pairings:
 
     Attributes:
         part: The path in the batch of the tensor that is compared with an evaluation's inputs.
-        columns: The fingerprints of that tensor and of the others, by path.
+        columns: The fingerprints of that tensor, of the others and of strings, by path.
         integers: The paths that hold one integer for each sample.
         coverage: These samples' share of those that the pass looked at.
     """
@@ -73,7 +73,7 @@ def pairings_of(reading: Pass, part: str) -> Pairings | None:
     columns = _columns(reading)
     if not (size := len(columns.get(part, ()))):
         return None
-    integers = frozenset(path for path in columns if _is_one_integer(reading, path))
+    integers = frozenset(path for path in reading.forms if _is_one_integer(reading, path))
     return Pairings(part, columns, integers, size / max(size, sum(reading.sizes)))
 
 
@@ -86,6 +86,7 @@ def first_table(reading: Pass) -> str:
 def _columns(reading: Pass) -> dict[str, np.ndarray]:
     size = len(reading.sequence(reading.input))
     columns = {path: reading.sequence(path) for path in reading.forms}
+    columns |= {path: np.concatenate(batches) for path, batches in reading.texts.items()}
     return {path: prints for path, prints in columns.items() if len(prints) == size}
 
 

@@ -34,6 +34,10 @@ def sample_lists(first_batch: Any, loader: Any) -> list[str]:
     # Beside inputs that can't be read, such as PIL images, the targets would be taken for them.
     if any(_is_unreadable(entries[0]) for entries in lists.values()):
         return []
+    # So they would after paths or texts, unless the batch holds an image.
+    has_an_image = any(table.ndim > 2 for _, table in tables_in(first_batch))
+    if not (has_an_image or _begins_with_an_array(first_batch)):
+        return []
     # A list of views or time steps has the whole batch in each entry.
     paths = [path for path, entries in lists.items() if _rows_in(entries) not in ({size}, set())]
     # Beside a stacked input, a list of numbers may be its lengths, which would pass for labels.
@@ -90,6 +94,13 @@ def _may_be_fields(batch: Any) -> bool:
 def _is_unreadable(entry: Any) -> bool:
     parts = [part for _, part in islice(items_of(entry), _MOST_ITEMS)]
     return any(not (isinstance(one, _PLAIN) or _rows_in(one)) for one in (entry, *parts))
+
+
+def _begins_with_an_array(value: Any) -> bool:
+    for _ in range(_DEEPEST + 1):
+        if not isinstance(value, _ARRAYS):
+            _, value = next(items_of(value), (None, None))
+    return isinstance(value, _ARRAYS)
 
 
 def _rows_in(value: Any) -> set[int]:

@@ -64,7 +64,7 @@ class SplitLeak(Check):
         that masks split, and neuralforecast, whose models cut the split from whole series. A
         loader of training samples beside a clean one gets a hint, as does Lightning's demo data. So
         do new pairs of known parts, such as users and items, oversampled copies whose other tensors
-        are drawn anew, and inputs that recur in training if the first 8,192 samples of each side
+        or strings differ, and inputs that recur in training if the first 8,192 samples of each side
         don't show whether the rest recurs with them.
 
     Known false alarms and misses:

@@ -79,6 +79,22 @@ def test_training_in_the_order_of_the_classes_is_named(detection):
     assert_named("unshuffled-train", detection(Scenes(range(64, 93)), train=loader))
 
 
+def test_listed_labels_of_another_length_are_no_clean_copy():
+    class Clips(Dataset):
+        def __len__(self):
+            return 24
+
+        def __getitem__(self, index):
+            return torch.randn(400 + 4 * index), torch.ones(10 + index)
+
+    class Listens(Job):
+        def validation_step(self, batch, batch_idx):
+            self(batch[0][0].reshape(-1, 4))
+
+    val = loader(Clips(), collate_fn=by_field)
+    assert_named("augmented-eval", job(val=lambda: val, base=Listens))
+
+
 def test_two_time_first_fields_in_batches_of_two_add_no_sample():
     def time_first(samples):
         inputs, _ = default_collate(samples)
@@ -106,14 +122,15 @@ def test_a_samples_first_axis_is_not_counted_as_the_batch(collate, shape):
 
 @pytest.mark.parametrize(("inputs", "samples_read"), [(torch.clone, 6144), (list, 4096)])
 def test_a_long_pass_stops_reading_lists_but_not_stacked_inputs(inputs, samples_read):
-    images = torch.randn(6144, 8)
+    images = torch.randn(6144, 2, 2, 2)
     reading = Pass(loader(images, batch_size=1024, collate_fn=list), number=0, budget=512)
     names = {f"name {number}": "text" for number in range(12)}
     for part in images.split(1024):
         if not reading.is_full:
-            reading.add({**names, "image": inputs(part), "boxes": list(part[:, :4])})
+            reading.add({**names, "image": inputs(part), "boxes": list(part[:, 0])})
     assert reading.tally.counts().total() == samples_read
-    assert len(reading.sequence("batch['boxes'][0]")) == 4096
+    assert {len(reading.sequence(path)) for path in reading.forms} == {4096}
+    assert "batch['boxes'][0]" in reading.forms
 
 
 def test_listed_samples_have_the_fingerprints_of_stacked_ones():
@@ -137,6 +154,8 @@ def test_listed_samples_have_the_fingerprints_of_stacked_ones():
         [(torch.zeros(7), torch.zeros(7)), (torch.zeros(5), torch.zeros(5))],
         (torch.zeros(2, 7), [7, 5], torch.zeros(2)),
         ([SimpleNamespace(mode="RGB")] * 2, [torch.zeros(7), torch.zeros(5)]),
+        (["a.wav", "b.wav"], [torch.zeros(7), torch.zeros(5)]),
+        ([[4, 5, 6], [7, 8, 9, 1]], [torch.zeros(7), torch.zeros(5)]),
     ],
     ids=[
         "two views",
@@ -147,6 +166,8 @@ def test_listed_samples_have_the_fingerprints_of_stacked_ones():
         "two of those",
         "lengths",
         "targets of unreadable images",
+        "targets of paths",
+        "targets of token lists",
     ],
 )
 def test_other_lists_of_that_length_are_left_alone(batch):

@@ -311,3 +311,17 @@ def test_a_wider_table_beside_the_inputs_is_not_taken_for_them(beside):
     rows = torch.arange(96)
     train, val = (Series(part, beside.index_select(0, part)) for part in rows.split(64))
     assert_sound(split(train, val))
+
+
+def test_a_string_counts_as_part_of_a_sample():
+    def build(text):
+        samples = [(*DATA[number % 40], text(number)) for number in range(192)]
+        return split(samples[:144], samples[144:], base=IgnoresText)
+
+    class IgnoresText(Job):
+        def loss(self, batch):
+            return super().loss(batch[:2])
+
+    assert RULE in rules_of(assert_sound(build(lambda number: f"question {number}")))
+    assert_named(RULE, build(lambda number: f"{number % 40}.png"), where="All")
+    assert_named(RULE, build(lambda number: "en"), where="All")
