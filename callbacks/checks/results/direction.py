@@ -55,10 +55,12 @@ def _words_in(text: str) -> list[str]:
 
 def _direction(words: list[str]) -> str | None:
     telling = [word for word in words if word in _LOWER or word in _HIGHER]
+    if "cross entropy" in " ".join(words):
+        # Beside a score's name it may be a sum of losses, or say which model was scored.
+        return "min" if _HIGHER.isdisjoint(telling) or telling[-1] in _LOWER else None
     if not telling:
-        # Beside a score's name, these may say what was scored, and "ce" may be a cross-encoder.
-        rest = " ".join(word for word in words if word not in _SPLITS)
-        return "min" if rest == "ce" or "cross entropy" in rest else None
+        # Beside a score's name, "ce" may be a cross-encoder, or the head that was scored.
+        return "min" if [word for word in words if word not in _SPLITS] == ["ce"] else None
     # A dice loss is a loss, while an error's recall is anyone's guess.
     if telling[-1] in _LOWER or words[0] == "loss":
         return "min"

@@ -74,8 +74,9 @@ def test_keeping_the_worst_beside_the_best_is_sound():
     [
         ("max", "val_acc1 valAccuracy val/mIoU val_mAP_50 MulticlassF1Score R2Score top5_acc"),
         ("min", "dice_loss loss/dice val_RMSE MeanSquaredError val_ppl val_ce"),
-        ("max", "val_acc_ce val_ce_acc val/dice/CE val_acc_cross_entropy cross_entropy/val_acc"),
-        ("min", "val_cross_entropy valCrossEntropy val/cross-entropy"),
+        ("max", "val_acc_ce val_ce_acc val/dice/CE"),
+        (None, "val_acc_cross_entropy val_dice_cross_entropy val_cross_entropy_dice"),
+        ("min", "val_cross_entropy valCrossEntropy val/cross-entropy dice_cross_entropy_loss"),
         (None, "score val_neg_mse acc_gap loss_scale disc_acc one_minus_dice accumulated"),
         ("max", "val_acc_at_min_loss recall_at_precision_90 map_at_iou50"),
         ("min", "loss_at_best_f1"),
