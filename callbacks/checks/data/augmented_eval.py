@@ -60,10 +60,11 @@ class AugmentedEval(Check):
     Known false alarms and misses:
         It warns of random test-time augmentation in the dataset, and of denoising whose clean
         targets are padded while its inputs aren't. Segmentation gets only the hint if a flip or a
-        crop moves the mask too, or if the first mask has the image's shape and type and is empty,
-        finely broken up, or could pass for its clean or sharp copy. It misses augmentation inside
-        the step. Where a set is shuffled or read only once, as in `test`, it reads six samples
-        twice in a fork, within the limits that the page of repeated-randomness lists.
+        crop moves the mask too. A mask of the image's shape and type may also pass for its clean
+        copy, above all if the first is empty, finely broken up or larger than about 128 by 128. It
+        misses augmentation inside the step. Where a set is shuffled or read only once, as in
+        `test`, it reads six samples twice in a fork, within the limits that the page of
+        repeated-randomness lists.
     """
 
     rule = "augmented-eval"

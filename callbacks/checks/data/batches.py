@@ -48,6 +48,7 @@ class Pass:
         sizes: Each batch's number of samples, or 0 where its tensors disagree.
         ordered: The first batches' fingerprints, by the tensor's path in the batch.
         texts: The same for their lists of strings.
+        whole_batches: The part of `ordered` in which lists of samples were read too.
         forms: The sample shapes and types that occurred at each path.
         first_rows: The first sample's values at each path.
         input: The path of the tensor that is taken for the input.
@@ -64,6 +65,7 @@ class Pass:
         self.sizes: list[int] = []
         self.ordered: list[dict[str, np.ndarray]] = []
         self.texts: dict[str, list[np.ndarray]] = {}
+        self.whole_batches = slice(None)
         self.forms: dict[str, set[tuple[tuple[int, ...], str]]] = {}
         self.first_rows: dict[str, np.ndarray] = {}
         self.input = ""
@@ -104,7 +106,7 @@ class Pass:
             self.tally.add(inputs.prints)
             if missing := _SPECIMEN_ROWS - len(self._specimen):
                 self._specimen += list(inputs.values[:missing].copy())
-        if self._ordered_samples < (_MOST_LISTED_SAMPLES if self.lists else _MOST_ORDERED_SAMPLES):
+        if self._ordered_samples < _MOST_ORDERED_SAMPLES:
             self._ordered_samples += len(inputs.prints)
             self._keep_in_order(leaves)
             if self.texts or (len(self.ordered) == 1 and not self.is_glance):
@@ -123,7 +125,9 @@ class Pass:
         if not self.lists:
             return leaves_of(batch)
         with_lists = self._ordered_samples < _MOST_LISTED_SAMPLES
-        if not with_lists and is_inside(self.input, self.lists):
+        if with_lists:
+            self.whole_batches = slice(len(self.ordered) + 1)
+        elif is_inside(self.input, self.lists):
             self._budget = len(self.sizes)
         return leaves_around(batch, self.lists, with_lists)
 

@@ -67,7 +67,8 @@ class Tally:
 def tables_in(batch: Any, path: str = "batch", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
     """The dense tensors and numeric arrays that could have a row per sample, with their paths."""
     if isinstance(batch, np.ndarray):
-        if batch.dtype.kind in "biuf" and batch.dtype.isnative and batch.ndim and batch.size:
+        is_numeric = batch.dtype.kind in "biuf" and batch.dtype.isnative and batch.itemsize <= 8
+        if is_numeric and batch.ndim and batch.size:
             yield path, torch.from_numpy(np.require(batch, requirements=["C", "W"]))
     elif isinstance(batch, Tensor):
         is_dense = batch.layout == torch.strided and not batch.is_nested

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 from lit_guide.callbacks._guard.nests import is_dense
 from lit_guide.callbacks._support.searching import copy_of_vars, glance, is_of
@@ -30,12 +31,12 @@ class Originals(NamedTuple):
 
 
 def originals_of(reading: Pass) -> Originals | None:
-    prints, specimen = [], None
+    prints, rows = [], list[np.ndarray]()
     for leaf in _leaves(reading):
         prints.append(leaf.prints)
-        if specimen is None:
-            specimen = leaf.values[:_SPECIMEN_ROWS].copy()
-    return None if specimen is None else Originals(np.concatenate(prints), specimen)
+        if not rows or len(rows[0]) == leaf.values.shape[1]:
+            rows += list(leaf.values[: _SPECIMEN_ROWS - len(rows)].copy())
+    return Originals(np.concatenate(prints), np.stack(rows)) if rows else None
 
 
 def _leaves(reading: Pass) -> Iterator[Leaf]:
@@ -53,13 +54,13 @@ def _in_pieces(part: structure.Part, reading: Pass, most_bytes_each: int) -> Ite
     """Reads a large array, or a list."""
     store = _only_store(part.dataset)
     first = None if store is None else _input_in(store[part.indices[0]])
-    if first is None or first.nbytes > most_bytes_each:
+    if first is None or not 0 < first.nbytes <= most_bytes_each:
         return
     # Splits may share a series or a scene, if each is handed another piece of it.
     width = math.prod(first.shape)
     if {math.prod(shape) for shape, _ in reading.forms.get(reading.input, ())} != {width}:
         return
-    step = max(_SPECIMEN_ROWS, _VALUES_AT_ONCE // width)
+    step = max(1, _VALUES_AT_ONCE // width)
     for start in range(0, len(part.indices), step):
         indices = part.indices[start : start + step]
         rows = _stacked(store, indices, first) if type(store) is list else store[indices]
@@ -70,15 +71,29 @@ def _only_store(dataset: Any) -> Any:
     """What holds the inputs, unless they could also come from something else, such as files."""
     if type(dataset) is list:
         return dataset
-    size = structure.length(dataset)
-    held = copy_of_vars(dataset).values()
-    lists = [value for value in held if type(value) is list and len(value) == size]
-    stores = [entries for entries in lists if not all(map(_is_a_number, glance(entries, 1)))]
-    arrays = structure.stored_arrays(dataset).values()
-    if any(array.ndim > 1 for array in arrays):
-        table = structure.stored_inputs(dataset)
-        return None if stores or not _is_an_array(table) else table
-    return stores[0] if len(stores) == 1 else None
+    size = len(dataset)
+    held = dataset.tensors if isinstance(dataset, TensorDataset) else copy_of_vars(dataset).values()
+    columns = [value for value in held if _may_be_a_column(value, size)]
+    stores = [column for column in columns if not _holds_numbers(column)]
+    # A second column of numbers may be an input too, such as the id of a question.
+    if len(stores) != 1 or len(columns) > 2:
+        return None
+    (store,) = stores
+    return store if (type(store) is list or _is_an_array(store)) and len(store) == size else None
+
+
+def _may_be_a_column(value: Any, size: int) -> bool:
+    if is_of(value, (np.ndarray, Tensor)):
+        return bool(value.ndim) and len(value) >= size
+    if type(value) in (list, tuple, dict, range):
+        return len(value) >= size
+    # Another dataset, a data frame or an open file, whose length may take work to find.
+    return hasattr(type(value), "__getitem__") and not (is_of(value, str) or callable(value))
+
+
+def _holds_numbers(column: Any) -> bool:
+    is_readable = type(column) in (list, tuple, range) or _is_an_array(column)
+    return is_readable and all(map(_is_a_number, glance(column[:1])))
 
 
 def _input_in(entry: Any) -> Any:

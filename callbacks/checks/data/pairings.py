@@ -10,6 +10,8 @@ from lit_guide.callbacks.checks.data.fingerprints import Tally
 
 # After a random split of pairs, a part recurs as often within training as across the split.
 _RARER_WITHIN = 16
+# A path or a split's name goes with one input. Strings that are inputs make more samples of a part.
+_FEWEST_TEXTS_EACH = 1.25
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,10 @@ def pairings_of(reading: Pass, part: str) -> Pairings | None:
     columns = _columns(reading)
     if not (size := len(columns.get(part, ()))):
         return None
+    fewest = _FEWEST_TEXTS_EACH * _variety(columns, [part])
+    for path in reading.texts.keys() & columns.keys():
+        if _variety(columns, [part, path]) < fewest:
+            del columns[path]
     integers = frozenset(path for path in reading.forms if _is_one_integer(reading, path))
     return Pairings(part, columns, integers, size / max(size, sum(reading.sizes)))
 
@@ -84,9 +90,10 @@ def first_table(reading: Pass) -> str:
 
 
 def _columns(reading: Pass) -> dict[str, np.ndarray]:
-    size = len(reading.sequence(reading.input))
-    columns = {path: reading.sequence(path) for path in reading.forms}
-    columns |= {path: np.concatenate(batches) for path, batches in reading.texts.items()}
+    batches = reading.whole_batches
+    size = len(reading.sequence(reading.input, batches))
+    columns = {path: reading.sequence(path, batches) for path in reading.forms}
+    columns |= {path: np.concatenate(prints[batches]) for path, prints in reading.texts.items()}
     return {path: prints for path, prints in columns.items() if len(prints) == size}
 
 

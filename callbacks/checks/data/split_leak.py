@@ -70,15 +70,20 @@ class SplitLeak(Check):
     Known false alarms and misses:
         It warns when a model splits its batches by itself, when `validate` or `test` is given
         only the training set to score, and when training inputs are scored on held-out targets. A
-        table of 32 or more prototypes counts as copies, and so does a stored part of a pair that
-        training augments. It misses near copies, such as overlapping windows, and a model that
-        isn't reset between folds. Unless both sides index the same dataset or list of files, it
-        finds augmented copies only where the dataset holds the inputs, in an array with a row for
-        each sample and beside no other tables than labels and masks, or in a list of arrays of one
-        shape. A list, or an array of over 2 million values, is read only if its inputs are
-        delivered at their stored size, and up to 65,536 samples or 512 MiB. It may miss text that
-        is padded by batch with an id other than 0, or to over 1,024 tokens. Known pairs get only
-        the hint if unshuffled training has them after its first 8,192 samples.
+        table of 32 or more prototypes counts as copies. So does a stored part of a pair that
+        training augments, and stored noise that both sides lay over inputs from elsewhere.
+
+        It misses near copies, such as overlapping windows, and a model that isn't reset between
+        folds. It may miss text that is padded by batch with an id other than 0, or to over 1,024
+        tokens, and samples without an image that are batched in lists behind an id. Known pairs
+        get only the hint if unshuffled training has them after its first 8,192 samples, or 4,096
+        where batches hold lists.
+
+        Augmented copies are found where both sides index the same dataset or list of files, or
+        where the dataset holds its inputs in an array, beside no other tables than labels and
+        masks. An array of over 2 million values, or a list of arrays of one shape, counts only if
+        it stands alone with its labels, is delivered at its stored size, and has at most 65,536
+        samples and 512 MiB. It is read once, and is forgotten if the loaders are reloaded.
     """
 
     rule = "split-leak"

@@ -196,7 +196,8 @@ def stored_rows(dataset: Any, indices: np.ndarray | None = None) -> Leaf | None:
     rows = len(table if indices is None else indices)
     if rows > _MOST_STORED_ROWS or rows * np.prod(table.shape[1:]) > _MOST_STORED_VALUES:
         return None
-    if next(tables_in(table), None) is None:
+    # Reading an array may copy it, so one row shows whether it can be read.
+    if not (isinstance(table, np.ndarray) or is_dense(table)) or not list(tables_in(table[:1])):
         return None
     return leaf_of(next(tables_in(table if indices is None else table[indices]))[1])
 

@@ -1,9 +1,11 @@
 """split-leak on copies that training augments out of a list or a large array."""
 
+from collections import UserList
+
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import Dataset, Subset, TensorDataset
 
 from lit_guide.callbacks.checks.data.batches import Pass
 from lit_guide.callbacks.checks.data.fingerprints import leaf_of
@@ -65,10 +67,11 @@ def test_series_that_are_split_in_time_are_sound(form):
     assert_sound(split(past, future))
 
 
-def test_a_list_beside_file_names_is_not_taken_for_the_inputs():
+@pytest.mark.parametrize("form", [list, tuple, np.array, UserList])
+def test_a_list_beside_file_names_is_not_taken_for_the_inputs(form):
     class Scans(Dataset):
         def __init__(self, numbers):
-            self.files = [f"{number}.npy" for number in numbers]
+            self.files = form([f"{number}.npy" for number in numbers])
             self.sampling_masks = list(images(len(numbers)))
 
         def __len__(self):
@@ -90,13 +93,28 @@ def first_pass(dataset, number=0):
 def test_pieces_have_the_fingerprints_of_the_whole():
     store, chosen = images(3000, side=32), list(range(2999, 0, -1))
     expected = leaf_of(torch.tensor(store[chosen])).prints.tolist()
-    for form in (store, list(store)):
-        assert originals_of(first_pass(Subset(Held(form), chosen))).prints.tolist() == expected
+    for data in (Held(store), Held(list(store)), TensorDataset(torch.tensor(store))):
+        assert originals_of(first_pass(Subset(data, chosen))).prints.tolist() == expected
 
 
 def test_entries_of_another_form_are_passed_over():
     store = [*images(40), None, images(1, side=5)[0], torch.zeros(6, 6), "late.png"]
     assert len(originals_of(first_pass(Held(store))).prints) == 40
+
+
+def test_samples_larger_than_a_piece_are_read_one_by_one():
+    store = images(8, side=1100)
+    prints, specimen = originals_of(first_pass(Held(store)))
+    whole = leaf_of(torch.tensor(store))
+    assert np.array_equal(prints, whole.prints)
+    assert np.array_equal(specimen, whole.values)
+
+
+def test_boxes_that_begin_with_none_are_passed_over():
+    reading = first_pass(Held(list(images(8))))
+    reading.loader.dataset.store[0] = np.zeros((0, 4))
+    reading.forms[reading.input] = {((3, 0, 0), "f")}
+    assert originals_of(reading) is None
 
 
 def test_a_long_read_is_not_repeated_for_reloaded_loaders():

@@ -9,6 +9,7 @@ from torch.utils.data import Dataset, default_collate
 
 from lit_guide.callbacks.checks.data.batches import Pass
 from lit_guide.callbacks.checks.data.fingerprints import leaf_of
+from lit_guide.callbacks.checks.data.pairings import pairings_of
 from lit_guide.callbacks.checks.data.sample_lists import leaves_around, sample_lists
 from tests.checks.data.loading import job, loader, shuffled
 from tests.checks.jobs import Job, assert_named, assert_sound
@@ -129,8 +130,9 @@ def test_a_long_pass_stops_reading_lists_but_not_stacked_inputs(inputs, samples_
         if not reading.is_full:
             reading.add({**names, "image": inputs(part), "boxes": list(part[:, 0])})
     assert reading.tally.counts().total() == samples_read
-    assert {len(reading.sequence(path)) for path in reading.forms} == {4096}
-    assert "batch['boxes'][0]" in reading.forms
+    assert len(reading.sequence(reading.input)) == samples_read
+    columns = pairings_of(reading, reading.input).columns
+    assert len(columns["batch['boxes'][0]"]) == len(columns[reading.input]) == 4096
 
 
 def test_listed_samples_have_the_fingerprints_of_stacked_ones():

@@ -323,5 +323,5 @@ def test_a_string_counts_as_part_of_a_sample():
             return super().loss(batch[:2])
 
     assert RULE in rules_of(assert_sound(build(lambda number: f"question {number}")))
-    assert_named(RULE, build(lambda number: f"{number % 40}.png"), where="All")
-    assert_named(RULE, build(lambda number: "en"), where="All")
+    assert_named(RULE, build(lambda number: f"{number // 144}/{number % 40}.png"), where="All")
+    assert_named(RULE, build(lambda number: "train" if number < 144 else "val"), where="All")
