@@ -178,9 +178,12 @@ def stored_inputs(dataset: Any) -> Any:
     return images[0] if fit else None
 
 
+def _can_be_sliced(table: Any) -> bool:
+    return isinstance(table, np.ndarray) or is_dense(table)
+
+
 def _is_a_picture(table: Any) -> bool:
-    is_readable = isinstance(table, np.ndarray) or is_dense(table)
-    return is_readable and sum(size > 1 for size in table.shape[1:]) > 1
+    return _can_be_sliced(table) and sum(size > 1 for size in table.shape[1:]) > 1
 
 
 def _levels(table: Any) -> int:
@@ -197,7 +200,7 @@ def stored_rows(dataset: Any, indices: np.ndarray | None = None) -> Leaf | None:
     if rows > _MOST_STORED_ROWS or rows * np.prod(table.shape[1:]) > _MOST_STORED_VALUES:
         return None
     # Reading an array may copy it, so one row shows whether it can be read.
-    if not (isinstance(table, np.ndarray) or is_dense(table)) or not list(tables_in(table[:1])):
+    if not _can_be_sliced(table) or not list(tables_in(table[:1])):
         return None
     return leaf_of(next(tables_in(table if indices is None else table[indices]))[1])
 
