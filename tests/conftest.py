@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests import helpers
 from tests.ports import free_port
 
 # Hundreds of short fits each. checks/test_pages.py keeps a pair for every rule in the quick run.
@@ -61,6 +62,15 @@ def isolated(tmp_path, monkeypatch):
     os.environ.update(environment)
     torch.use_deterministic_algorithms(False)
     torch.backends.cudnn.benchmark = False
+
+
+@pytest.fixture(autouse=True)
+def chosen_accelerator(request, monkeypatch):
+    if request.node.get_closest_marker("on_cpu"):
+        monkeypatch.setattr(helpers, "ACCELERATOR", "cpu")
+    elif helpers.ACCELERATOR == "cuda":
+        # Otherwise two runs of a convolution differ even without a callback.
+        monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
 
 
 @pytest.fixture
