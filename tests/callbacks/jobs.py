@@ -71,7 +71,8 @@ def score_by_hand(module, train_mode=False, grad=False):
     was_training = module.training
     module.train(train_mode)
     with torch.set_grad_enabled(grad):
-        total = sum(module.loss(batch).item() for batch in loader(8))
+        batches = ([part.to(module.device) for part in batch] for batch in loader(8))
+        total = sum(module.loss(batch).item() for batch in batches)
     module.train(was_training)
     return total
 

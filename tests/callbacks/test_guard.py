@@ -74,7 +74,9 @@ def test_a_later_fit_with_the_same_mistake_is_not_called_clean(capsys):
 
 
 def test_a_hint_waits_for_the_closing_summary_and_never_raises(capsys):
-    probe = at("on_train_start", lambda module: module(torch.ones(2, 4)).shape)
+    probe = at(
+        "on_train_start", lambda module: module(torch.ones(2, 4, device=module.device)).shape
+    )
     fit(Plain(), probe, Guard(raise_on="warning", select=[GRAD]))
     assert capsys.readouterr().out.startswith(f"Guard: 1 finding.\n  hint[{GRAD}]")
 

@@ -35,7 +35,8 @@ class ScoresByHand(Job):
     @torch.no_grad()
     def on_train_epoch_end(self):
         self.eval()
-        self.score = sum(self.loss(batch) for batch in self.val_dataloader())
+        batches = ([part.to(self.device) for part in batch] for batch in self.val_dataloader())
+        self.score = sum(self.loss(batch) for batch in batches)
         self.train()
 
 

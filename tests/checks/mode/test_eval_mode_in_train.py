@@ -23,7 +23,8 @@ class DropPath(nn.Module):
     def forward(self, inputs):
         if not self.training:
             return inputs
-        return inputs * (torch.rand(len(inputs), 1) > self.drop_prob) / (1 - self.drop_prob)
+        kept = torch.rand(len(inputs), 1, device=inputs.device) > self.drop_prob
+        return inputs * kept / (1 - self.drop_prob)
 
 
 def attention():

@@ -24,7 +24,8 @@ def job(kind=Plain):
     "callback",
     [
         lambda: pl.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1),
-        pl.callbacks.WeightAveraging,
+        # On a GPU, torch can't average BatchNorm's integer buffer.
+        pytest.param(pl.callbacks.WeightAveraging, marks=pytest.mark.on_cpu),
         lambda: pl.callbacks.LearningRateFinder(num_training_steps=14, early_stop_threshold=None),
         pl.callbacks.ModelSummary,
     ],
@@ -69,7 +70,7 @@ class Augments(Plain):
 
 class BuildsLazyLayers(Plain):
     def on_fit_start(self):
-        self(INPUTS)
+        self(INPUTS.to(self.device))
 
 
 class LearnsAhead(Plain):
@@ -89,12 +90,13 @@ class ScoresTrainingOutputs(Plain):
         return {"loss": outputs.mean(), "outputs": outputs}
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
-        self.log("error", self.error(self.squash(outputs["outputs"]), torch.zeros(4, 3)))
+        targets = torch.zeros(4, 3, device=self.device)
+        self.log("error", self.error(self.squash(outputs["outputs"]), targets))
 
 
 class Exports(Plain):
     def on_train_end(self):
-        self.exported = torch.jit.trace(self.net.eval(), INPUTS, check_trace=False)
+        self.exported = torch.jit.trace(self.net.eval(), INPUTS.to(self.device), check_trace=False)
 
 
 @pytest.mark.parametrize(
@@ -121,13 +123,13 @@ def test_a_probe_that_learns_from_the_networks_features():
 
     def learn(module):
         with torch.no_grad():
-            features = module(INPUTS)
-        probe(features).mean().backward()
+            features = module(INPUTS.to(module.device))
+        probe.to(module.device)(features).mean().backward()
 
     assert findings(job(), at("on_train_batch_end", learn)) == []
 
 
 @pytest.mark.parametrize("hook", ["on_fit_start", "on_train_start", "on_train_batch_start"])
 def test_a_single_pass_before_training_is_only_a_hint(hook):
-    found = findings(Plain(), at(hook, lambda module: module(INPUTS).shape))
+    found = findings(Plain(), at(hook, lambda module: module(INPUTS.to(module.device)).shape))
     assert [severity for _, severity, _ in found] == ["hint", "hint"]

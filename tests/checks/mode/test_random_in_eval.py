@@ -20,7 +20,7 @@ RULE = "random-in-eval"
 
 
 def drop_path(x):
-    return x.div(0.8) * (0.8 + torch.rand(len(x), 1)).floor_()
+    return x.div(0.8) * (0.8 + torch.rand(len(x), 1, device=x.device)).floor_()
 
 
 def attend(x, p):
@@ -33,19 +33,25 @@ DROPOUTS = {
     "forced": lambda x: F.dropout1d(x[..., None], 0.2, True)[..., 0],
     "attention": lambda x: attend(x, 0.2),
     "bernoulli": lambda x: x * torch.bernoulli(torch.full_like(x, 0.8)) / 0.8,
-    "distribution": lambda x: x * torch.distributions.Bernoulli(0.8).sample(x.shape),
+    "distribution": lambda x: x * torch.distributions.Bernoulli(0.8).sample(x.shape).to(x.device),
     "channels": lambda x: x * x.new_empty(1, 8).bernoulli_(0.8).div_(0.8),
     "unscaled": lambda x: x * (torch.rand_like(x) > 0.2).float(),
-    "filled": lambda x: x.masked_fill(torch.rand(x.shape) < 0.2, 0.0),
-    "chosen": lambda x: torch.where(torch.rand(x.shape) < 0.8, x / 0.8, torch.zeros_like(x)),
+    "filled": lambda x: x.masked_fill(torch.rand(x.shape, device=x.device) < 0.2, 0.0),
+    "chosen": lambda x: torch.where(
+        torch.rand(x.shape, device=x.device) < 0.8, x / 0.8, torch.zeros_like(x)
+    ),
     "gaussian": lambda x: x * (1 + 0.3 * torch.randn_like(x)),
-    "numpy": lambda x: x * torch.from_numpy(np.random.binomial(1, 0.8, x.shape)).float() / 0.8,
-    "numpy, copied": lambda x: x * (torch.tensor(np.random.rand(*x.shape)) > 0.2),
+    "numpy": lambda x: (
+        x * torch.from_numpy(np.random.binomial(1, 0.8, x.shape)).float().to(x.device) / 0.8
+    ),
+    "numpy, copied": lambda x: x * (torch.tensor(np.random.rand(*x.shape), device=x.device) > 0.2),
     "locked": lambda x: x * (x.new_empty(1, 8).bernoulli_(0.8) / 0.8).expand_as(x),
     "locked, unscaled": lambda x: x * x.new_empty(1, 8).bernoulli_(0.8).expand(x.shape),
     "cast like the data": lambda x: x * (torch.rand_like(x) > 0.2).type_as(x),
     "moved to the data": lambda x: x * (torch.rand(x.shape) > 0.2).to(x) / 0.8,
-    "shaped like the data": lambda x: x * (torch.rand(x.numel()) > 0.2).reshape_as(x),
+    "shaped like the data": lambda x: (
+        x * (torch.rand(x.numel(), device=x.device) > 0.2).reshape_as(x)
+    ),
     "drop-path": drop_path,
     "built on the spot": lambda x: nn.Dropout(0.2)(x),
 }
@@ -132,19 +138,25 @@ def test_ignoring_the_layer():
 
 
 def masked_tokens(x):
-    mask = (torch.rand(len(x), 1) < 0.3).float()
-    return x * (1 - mask) + mask * torch.linspace(0, 1, 8)
+    mask = (torch.rand(len(x), 1, device=x.device) < 0.3).float()
+    return x * (1 - mask) + mask * torch.linspace(0, 1, 8, device=x.device)
 
 
 SAMPLING = {
-    "guidance, expanded": lambda x: x * (torch.rand(len(x), 1) > 0.2).expand_as(x).float(),
-    "guidance, repeated": lambda x: x.masked_fill((torch.rand(len(x), 1) < 0.2).repeat(1, 8), 0),
+    "guidance, expanded": lambda x: (
+        x * (torch.rand(len(x), 1, device=x.device) > 0.2).expand_as(x).float()
+    ),
+    "guidance, repeated": lambda x: x.masked_fill(
+        (torch.rand(len(x), 1, device=x.device) < 0.2).repeat(1, 8), 0
+    ),
     "vae": lambda x: x + torch.randn_like(x) * (0.5 * x).exp().clamp(max=1),
     "binary units": lambda x: x * torch.bernoulli(x.sigmoid().detach()),
-    "guidance": lambda x: x * (torch.rand(len(x), 1) > 0.1),
-    "scaled embeddings": lambda x: x * 2 * (torch.rand(len(x), 1) > 0.1) / 2,
+    "guidance": lambda x: x * (torch.rand(len(x), 1, device=x.device) > 0.1),
+    "scaled embeddings": lambda x: x * 2 * (torch.rand(len(x), 1, device=x.device) > 0.1) / 2,
     "signs": lambda x: x * (torch.bernoulli(torch.full_like(x, 0.5)) * 2 - 1),
-    "diffusion": lambda x: (t := torch.rand(len(x), 1)) * x + (1 - t) * torch.randn_like(x),
+    "diffusion": lambda x: (
+        (t := torch.rand(len(x), 1, device=x.device)) * x + (1 - t) * torch.randn_like(x)
+    ),
     "masked tokens": masked_tokens,
     "no rate": lambda x: attend(F.dropout(x, 0.0), 0.0),
 }
@@ -211,6 +223,9 @@ def test_a_copy_that_is_scored_in_train_mode_is_one_finding():
         def __init__(self):
             super().__init__()
             self.copies = [copy.deepcopy(self.net).requires_grad_(False)]
+
+        def on_fit_start(self):
+            self.copies[0].to(self.device)
 
         def validation_step(self, batch, batch_idx):
             self.log("val_loss", F.cross_entropy(self.copies[0](batch[0]), batch[1]))

@@ -203,7 +203,7 @@ class Caches(Job):
         self.register_buffer("folded", torch.zeros(4))
 
     def validation_step(self, batch, batch_idx):
-        self.table = torch.zeros(len(self.table) + 1, 4)
+        self.table = torch.zeros(len(self.table) + 1, 4, device=self.device)
         if batch_idx == 0:
             self.folded.copy_(self.net[0].weight.mean(0))
         self.log("val_loss", self(batch[0] + self.table[0] + self.folded).mean())
@@ -211,7 +211,7 @@ class Caches(Job):
 
 def recalibrates():
     def update(module):
-        torch.optim.swa_utils.update_bn(module.train_dataloader(), module)
+        torch.optim.swa_utils.update_bn(module.train_dataloader(), module, module.device)
 
     return with_callbacks(Job(around(nn.BatchNorm1d(8))), at("on_train_epoch_end", update))
 
@@ -236,7 +236,7 @@ class Constrained(nn.Linear):
 
 
 CONSTRAINTS = {
-    "mask": lambda weight: weight.data.mul_(torch.ones(8, 8).tril()),
+    "mask": lambda weight: weight.data.mul_(torch.ones(8, 8, device=weight.device).tril()),
     "clamp": lambda weight: weight.data.clamp_(-0.01, 0.01),
     "norm": lambda weight: setattr(weight, "data", nn.functional.normalize(weight.data)),
 }

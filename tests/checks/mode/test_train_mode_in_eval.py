@@ -278,7 +278,7 @@ def test_outside_networks_that_learn_or_teach_draw_no_warning():
 
 def test_recalibrating_a_copy_does_not_excuse_the_modules_own_layers():
     def recalibrate_and_score(module):
-        torch.optim.swa_utils.update_bn(loader(), copy.deepcopy(module.net))
+        torch.optim.swa_utils.update_bn(loader(), copy.deepcopy(module.net), module.device)
         score_by_hand(module, train_mode=True)
 
     job = Plain(around(nn.BatchNorm1d(4)))
@@ -299,12 +299,12 @@ def test_counting_flops_on_the_meta_device_is_quiet():
 @torch.no_grad()
 def refresh(module):
     for inputs, _ in loader():
-        module(inputs)
+        module(inputs.to(module.device))
 
 
 def refresh_into_underscore(module):
     for inputs, _ in loader():
-        _ = module(inputs)
+        _ = module(inputs.to(module.device))
 
 
 def refresh_from_scratch(module):
@@ -315,7 +315,7 @@ def refresh_from_scratch(module):
 @pytest.mark.parametrize(
     "recalibrate",
     [
-        lambda module: torch.optim.swa_utils.update_bn(loader(), module),
+        lambda module: torch.optim.swa_utils.update_bn(loader(), module, module.device),
         refresh,
         refresh_into_underscore,
         refresh_from_scratch,
