@@ -222,6 +222,7 @@ def test_the_closing_summary_names_what_a_compiled_step_hides(capsys):
     assert "Not fully checked, because the training step is compiled:" in capsys.readouterr().out
 
 
+@pytest.mark.on_cpu
 def test_the_closing_summary_names_what_sharding_hides(capsys):
     from lightning.pytorch.strategies import SingleDeviceStrategy
 

@@ -34,6 +34,10 @@ EXPORTS = {
     "frozen": lambda: torch.jit.freeze(torch.jit.script(backbone())),
     "quantized": lambda: torch.ao.quantization.quantize_dynamic(backbone(), {nn.Linear}),
 }
+IMMOVABLE = dict.fromkeys(["frozen", "quantized"], pytest.mark.on_cpu)
+exports = pytest.mark.parametrize(
+    "export", [pytest.param(name, marks=IMMOVABLE.get(name, ())) for name in EXPORTS]
+)
 
 
 class WithBackbone(Job):
@@ -50,15 +54,15 @@ class WithBackbone(Job):
         return F.cross_entropy(self.finish(scores), batch[1])
 
     def on_train_epoch_end(self):
-        self.level = float(self.held[0](torch.ones(8, 4)).mean())
+        self.level = float(self.held[0](torch.ones(8, 4, device=self.device)).mean())
 
 
-@pytest.mark.parametrize("export", EXPORTS)
+@exports
 def test_an_exported_backbone_draws_no_warning(export):
     assert all(f.severity == "hint" for f in findings_of(lambda: WithBackbone(export)))
 
 
-@pytest.mark.parametrize("export", EXPORTS)
+@exports
 def test_a_mistake_behind_an_exported_backbone_is_named(export):
     assert_named("loss-input", lambda: WithBackbone(export, lambda scores: scores.softmax(1)))
 

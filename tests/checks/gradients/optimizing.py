@@ -35,7 +35,7 @@ class Gan(Manual):
         return [torch.optim.Adam(part.parameters(), lr=0.01) for part in (self.net, self.critic)]
 
     def update(self, optimizers, batch, batch_idx):
-        fake = self.net(torch.randn(8, 4))
+        fake = self.net(torch.randn(8, 4, device=self.device))
         self.clear_critic(optimizers[1])
         self.manual_backward((self.critic(fake.detach()) - self.critic(batch[0])).tanh().mean())
         optimizers[1].step()

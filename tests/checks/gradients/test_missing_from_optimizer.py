@@ -15,7 +15,7 @@ class OmitsTheHead(Job):
 
 class ReplacesTheHead(Job):
     def on_train_start(self):
-        self.net[3] = nn.Linear(8, 3)
+        self.net[3] = nn.Linear(8, 3).to(self.device)
 
 
 class Unfreeze(pl.Callback):

@@ -60,7 +60,7 @@ def through(cut):
 
 CUTS = {
     "detach": through(lambda self, x: x.detach()),
-    "numpy": through(lambda self, x: torch.from_numpy(x.data.numpy())),
+    "numpy": through(lambda self, x: torch.from_numpy(x.data.cpu().numpy()).to(x.device)),
     "argmax": through(lambda self, x: nn.functional.one_hot(x.argmax(1), 3)),
     "round": through(lambda self, x: x.round()),
     "no_grad": varied(Branched, side=torch.no_grad()(Branched.side)),

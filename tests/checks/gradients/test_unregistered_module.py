@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
 
 from tests.checks.jobs import Job, assert_named, assert_sound
 from tests.helpers import mlp
@@ -23,8 +24,13 @@ class Holds(nn.Module):
         return self.use(self.holder, inputs)
 
 
+class MovesByHand(Job):
+    def on_fit_start(self):
+        tree_map_only(nn.Module, lambda hidden: hidden.to(self.device), self.net[0].holder)
+
+
 def job(holder, use=lambda holder, x: holder[0](x)):
-    return Job(nn.Sequential(Holds(holder, use), mlp()))
+    return MovesByHand(nn.Sequential(Holds(holder, use), mlp()))
 
 
 def layer():
@@ -34,10 +40,10 @@ def layer():
 FAULTS = {
     "net.0.holder[0]": lambda: job([layer()]),
     "holder['a'][0].0": lambda: job({"a": [nn.Sequential(layer())]}, lambda h, x: h["a"][0](x)),
-    "holder.part": lambda: job(SimpleNamespace(part=layer()), lambda h, x: h.part(x)),
+    "holder.part": lambda: job(SimpleNamespace(part=layer()), lambda h, x: h.part.to(x.device)(x)),
     "holder[0] (Linear)": lambda: job((layer(),), lambda h, x: F.linear(x, h[0].weight)),
-    "built anew": lambda: job(None, lambda h, x: layer()(x)),
-    "A Linear layer": lambda: job(None, lambda h, x, outside=layer(): outside(x)),  # noqa: B008
+    "built anew": lambda: job(None, lambda h, x: layer().to(x.device)(x)),
+    "A Linear layer": lambda: job(None, lambda h, x, outside=layer(): outside.to(x.device)(x)),  # noqa: B008
 }
 
 
@@ -64,6 +70,9 @@ def test_a_layer_that_was_handed_to_the_optimizer_is_still_not_saved():
         def __init__(self):
             super().__init__()
             self.extra, self.automatic_optimization = [layer()], False
+
+        def on_fit_start(self):
+            self.extra[0].to(self.device)
 
         def training_step(self, batch, batch_idx):
             self.manual_backward(self.loss((self.extra[0](batch[0]), batch[1])))

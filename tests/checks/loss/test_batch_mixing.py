@@ -226,7 +226,8 @@ def test_a_shared_input_as_long_as_the_batch_is_quiet():
             return self.net(inputs + prototypes.mean(0))
 
         def loss(self, batch):
-            return F.cross_entropy(self(batch[0], torch.arange(32.0).view(8, 4) / 32), batch[1])
+            prototypes = torch.arange(32.0, device=self.device).view(8, 4) / 32
+            return F.cross_entropy(self(batch[0], prototypes), batch[1])
 
     assert_sound(Prototypes, max_epochs=1)
 
@@ -373,10 +374,10 @@ def over_neighbours(edges, x):
 @pytest.mark.parametrize(
     "pool",
     [
-        lambda x: over_neighbours(EDGES, x),
+        lambda x: over_neighbours(EDGES.to(x.device), x),
         lambda x: over_neighbours(EDGES.type_as(x), x),
         lambda x: over_neighbours(x.new_ones(8, 8).tril(), x),
-        lambda x: (F.normalize(EDGES.t(), p=1, dim=0) @ x).mean(1),
+        lambda x: (F.normalize(EDGES.to(x.device).t(), p=1, dim=0) @ x).mean(1),
     ],
     ids=["adjacency", "cast", "made like the batch", "normalized"],
 )
@@ -431,7 +432,8 @@ def test_a_graph_is_quiet():
             return self.net(adjacency @ nodes)
 
         def loss(self, batch):
-            return F.cross_entropy(self(batch[0], torch.eye(8).roll(1, 0) + 0.1), batch[1])
+            adjacency = torch.eye(8, device=self.device).roll(1, 0) + 0.1
+            return F.cross_entropy(self(batch[0], adjacency), batch[1])
 
     assert_sound(Neighbours, max_epochs=1)
 

@@ -38,8 +38,10 @@ PAIRWISE = {
     "nearest": lambda p, y: (p - y).abs().min(1).values.mean(),
     "kernel": lambda p, y: -(-((p - y) ** 2)).exp().mean(),
     "energy distance": lambda p, y: 2 * (p - y).abs().mean() - (p - p.T).abs().mean(),
-    "contrastive": lambda p, y: F.cross_entropy(-(p - y).abs(), torch.arange(8)),
-    "off the diagonal": lambda p, y: (F.relu(1 - (p - y).abs()) * (1 - torch.eye(8))).mean(),
+    "contrastive": lambda p, y: F.cross_entropy(-(p - y).abs(), torch.arange(8, device=y.device)),
+    "off the diagonal": lambda p, y: (
+        F.relu(1 - (p - y).abs()) * (1 - torch.eye(8, device=y.device))
+    ).mean(),
     "spelled out": lambda p, y: (p - y[None]).abs().mean(),
     "quantiles": lambda p, y: pinball(p.expand(8, 3), y[:, None]),
 }
@@ -131,7 +133,7 @@ def test_a_broadcast_in_validation_alone_is_named(prepare):
 @pytest.mark.parametrize(
     "difference",
     [
-        lambda p, y: torch.tensor(2 * p.numpy() + 1) - y,
+        lambda p, y: torch.tensor(2 * p.cpu().numpy() + 1, device=y.device) - y,
         lambda p, y: (table := p - y).flatten().topk(3).values.mean() + table,
     ],
     ids=["back from NumPy", "beside its worst errors"],
@@ -140,7 +142,9 @@ def test_a_broadcast_in_validation_is_named_among_other_steps(difference):
     assert_named(RULE, validated_by(difference), where="(8, 8)", max_epochs=1)
 
 
-@pytest.mark.parametrize("keep", [setattr, torch.nn.Module.register_buffer])
+@pytest.mark.parametrize(
+    "keep", [pytest.param(setattr, marks=pytest.mark.on_cpu), torch.nn.Module.register_buffer]
+)
 def test_thresholds_that_the_module_keeps_are_no_prediction(keep):
     class Thresholded(Scored):
         def __init__(self):
@@ -160,8 +164,8 @@ def test_distances_between_the_targets_in_validation_are_quiet():
 @pytest.mark.parametrize(
     "difference",
     [
-        lambda _, y: 2 * torch.linspace(0, 1, 8)[:, None] - y.float(),
-        lambda _, y: y[:, None] - torch.arange(8.0),
+        lambda _, y: 2 * torch.linspace(0, 1, 8, device=y.device)[:, None] - y.float(),
+        lambda _, y: y[:, None] - torch.arange(8.0, device=y.device),
         lambda p, y: (table := p - y.float()).topk(2).values + table.mean(),
         lambda p, y: (table := p - y.float()).argsort() + table.mean(),
     ],

@@ -83,11 +83,15 @@ TWINS = {
     ),
 }
 SOUND = {
-    "similarities": lambda s, y: F.cross_entropy((F.normalize(s) @ F.normalize(s).T + 1) / 2, ROWS),
+    "similarities": lambda s, y: F.cross_entropy(
+        (F.normalize(s) @ F.normalize(s).T + 1) / 2, ROWS.to(s.device)
+    ),
     "soft targets": lambda s, y: F.cross_entropy(s, soft(y)) + bce(s, soft(y)),
     "focal": lambda s, y: F.nll_loss((1 - s.softmax(1)) ** 2 * s.log_softmax(1), y),
     "log_softmax twice": lambda s, y: F.cross_entropy(s.log_softmax(1), y),
-    "action values": lambda s, y: F.mse_loss(s.gather(1, y[:, None]), torch.ones(8, 1)),
+    "action values": lambda s, y: F.mse_loss(
+        s.gather(1, y[:, None]), torch.ones(8, 1, device=s.device)
+    ),
     "mean absolute error": lambda s, y: (1 - s.softmax(1)[ROWS, y]).mean(),
 }
 

@@ -264,7 +264,9 @@ OPAQUE = {
     "cycle": lambda: holding(itertools.cycle(range(7)), next),
     "generator": lambda: holding((number for number in range(200)), next),
     "iterator's method": lambda: itertools.count().__next__,
-    "loader's iterator": lambda: holding(iter(DataLoader(torch.arange(200.0))), next),
+    "loader's iterator": lambda: holding(
+        iter(DataLoader(torch.arange(200.0), batch_size=None)), next
+    ),
     "queue": filled_queue,
 }
 

@@ -67,7 +67,7 @@ def test_a_callbacks_tensor_is_named_late_in_the_run():
         total = None
 
         def on_train_epoch_start(self, trainer, module):
-            self.total = torch.zeros(4, device="meta" if trainer.current_epoch else "cpu")
+            self.total = torch.zeros(4, device="meta" if trainer.current_epoch else module.device)
 
         def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
             self.total = batch[0].sum(0) + self.total

@@ -43,10 +43,11 @@ FAULTS = {
 
 @pytest.mark.parametrize("kind", FAULTS)
 def test_an_attribute_is_named_unless_it_is_a_buffer(kind):
-    assert_named(RULE, lambda: Uses(FAULTS[kind]), where="table")
+    assert_named(RULE, lambda: Uses(FAULTS[kind]), where="table", accelerator="cpu")
     assert_sound(lambda: Uses(FAULTS[kind], registered=True))
 
 
+@pytest.mark.on_cpu
 def test_class_weights_that_feed_only_the_loss_are_named():
     class Weighted(Job):
         def __init__(self):
@@ -60,6 +61,7 @@ def test_class_weights_that_feed_only_the_loss_are_named():
     assert_named(RULE, Weighted, where="settings['weights'][0]")
 
 
+@pytest.mark.on_cpu
 def test_a_constant_of_the_class_is_named():
     class Shifted(Job):
         MEAN = torch.ones(4)
@@ -94,7 +96,7 @@ def test_a_constant_made_in_a_hook_is_named_unless_it_gets_a_device():
         def on_fit_start(self):
             self.table = self.table.to(self.device)
 
-    assert_named(RULE, lambda: Makes(FAULTS["slice"]), where="table")
+    assert_named(RULE, lambda: Makes(FAULTS["slice"]), where="table", accelerator="cpu")
     assert_sound(lambda: Places(FAULTS["slice"]))
 
 
@@ -116,9 +118,11 @@ QUIET = {
     "zeroed": lambda job, x: x + job.table.data.zero_()[0],
     "logged": count_for_logging,
 }
+# These fail on a GPU, and a move would excuse them for another reason.
+UNMOVED = dict.fromkeys(["filled", "zeroed", "logged"], pytest.mark.on_cpu)
 
 
-@pytest.mark.parametrize("kind", QUIET)
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=UNMOVED.get(k, ())) for k in QUIET])
 def test_constants_moved_at_use_and_scratch_are_quiet(kind):
     assert_sound(lambda: Uses(QUIET[kind]))
 
@@ -143,6 +147,7 @@ def test_weights_that_a_hook_recomputes_are_quiet():
     assert_sound(lambda: Job(nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 4)), mlp())))
 
 
+@pytest.mark.on_cpu
 def test_the_data_behind_an_iterator_is_quiet():
     class Noisy(Job):
         def __init__(self):

@@ -104,6 +104,9 @@ class Scorer(pl.Callback):
     def __init__(self, faulty):
         self.faulty, self.scores = faulty, {"val": {"loss": tm.MeanMetric()}}
 
+    def on_fit_start(self, trainer, module):
+        self.scores["val"]["loss"].to(module.device)
+
     def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
         self.scores["val"]["loss"](batch[0].mean())
 

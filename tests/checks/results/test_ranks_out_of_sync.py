@@ -16,6 +16,7 @@ def test_only_parameters_that_differ_by_rank_are_named(job, found_on_two_ranks):
     assert RULE not in dict(found_on_two_ranks(job, faulty=False))
 
 
+@pytest.mark.on_cpu
 def test_a_sharded_strategy_is_left_unchecked(capsys):
     class FSDPStrategy(pl.strategies.SingleDeviceStrategy):
         """The real one needs a GPU."""
