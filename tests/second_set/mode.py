@@ -106,7 +106,7 @@ class RecalibratedBatchNorm(Job):
         return cnn()
 
     def on_train_epoch_end(self):
-        torch.optim.swa_utils.update_bn(self.train_dataloader(), self.net)
+        torch.optim.swa_utils.update_bn(self.train_dataloader(), self.net, self.device)
 
 
 class FunctionalDropout(Job):

@@ -181,7 +181,8 @@ class NoGradNeverEntered(ManualJob):
         if self.current_epoch >= 1:
             self.eval()
             torch.no_grad()
-            self.log("holdout_loss", sum(self.loss(*b).item() for b in self.val_dataloader()))
+            batches = ([part.to(self.device) for part in b] for b in self.val_dataloader())
+            self.log("holdout_loss", sum(self.loss(*b).item() for b in batches))
             self.train()
 
 
@@ -210,6 +211,7 @@ class Saliency(Callback):
     def on_train_epoch_end(self, trainer, module):
         module.eval()
         for x, y in module.val_dataloader():
+            x, y = x.to(module.device), y.to(module.device)
             module(x.requires_grad_()).gather(1, y[:, None]).sum().backward()
             self.maps = x.grad.abs().amax(1)
         module.zero_grad()

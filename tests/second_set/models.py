@@ -27,7 +27,7 @@ def two_parts(backbone, width=12):
 
 def accuracy(model, loader):
     """A hand-written loop that leaves the mode and autograd to its caller."""
-    hits = [model(x).argmax(1) == y for x, y in loader]
+    hits = [model(x.to(model.device)).argmax(1) == y.to(model.device) for x, y in loader]
     return torch.cat(hits).float().mean().item()
 
 

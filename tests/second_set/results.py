@@ -17,6 +17,9 @@ class Scorer(Callback):
     def __init__(self):
         self.metrics = MetricCollection({"acc": MulticlassAccuracy(3), "f1": MulticlassF1Score(3)})
 
+    def on_fit_start(self, trainer, module):
+        self.metrics.to(module.device)
+
     def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
         self.metrics.update(module(batch[0]), batch[1])
 

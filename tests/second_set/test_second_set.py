@@ -10,12 +10,26 @@ from tests.second_set.scoring import jobs_in, problems_of
 
 NOT_JOBS = {"__init__", "models", "pipelines", "scoring", "test_second_set", "ranks"}
 FILES = sorted({path.stem for path in Path(__file__).parent.glob("*.py")} - NOT_JOBS)
+# On a GPU, their mistakes end the run with an error from torch.
+ON_CPU = {
+    "LateStageInPlainDict",
+    "LayersInPlainList",
+    "PlainClassWeights",
+    "PlainPositionTable",
+    "StatisticsInDict",
+    "UnfrozenButStillInEval",
+}
 
 # The jobs make mistakes on purpose, and Lightning and torch warn of a few.
 pytestmark = pytest.mark.filterwarnings("ignore", "error:The check .* failed")
 
 
-@pytest.mark.parametrize("job", jobs_in(*FILES), ids=lambda job: job.__name__)
+def case(job):
+    marks = pytest.mark.on_cpu if job.__name__ in ON_CPU else ()
+    return pytest.param(job, id=job.__name__, marks=marks)
+
+
+@pytest.mark.parametrize("job", [case(job) for job in jobs_in(*FILES)])
 def test_in_one_process(job):
     assert problems_of(job) == []
 
