@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-from lit_guide.callbacks import Guard
+from lit_guide.callbacks import Guard, GuardError
+from tests.checks.data.loading import Noisy, job, loader
 from tests.checks.jobs import Job, assert_named, assert_sound, run_job
-from tests.helpers import needs_cuda
+from tests.helpers import needs_cuda, weights
 
 pytestmark = needs_cuda
 ON_CUDA = {"accelerator": "cuda", "deterministic": True}
@@ -54,6 +55,37 @@ def test_a_tensor_that_stayed_on_the_cpu_is_named():
     with pytest.raises(RuntimeError, match="device"):
         run_job(Scaled, guard, **ON_CUDA)
     assert [f.where for f in guard.findings if f.rule == "device-mismatch"] == ["scale"]
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+def test_a_fused_optimizer_is_stopped_before_nan_reaches_the_weights(precision):
+    class Poisoned(Job):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), fused=True)
+
+        def on_before_optimizer_step(self, optimizer):
+            # Once it has unscaled, the scaler doesn't look at the gradients again.
+            if scaler := self.trainer.precision_plugin.scaler:
+                scaler.unscale_(optimizer)
+            if self.global_step == 6:
+                self.net[0].weight.grad[0, 0] = torch.nan
+
+    module = Poisoned()
+    with pytest.raises(GuardError, match=r"about to reach the weights of net\.0, at step 6"):
+        run_job(lambda: module, Guard(), precision=precision, **ON_CUDA)
+    assert weights(module).isfinite().all()
+
+
+def test_a_dataset_without_workers_is_read_in_a_fork_beside_cuda():
+    assert_named("augmented-eval", job(val=lambda: loader(Noisy(seed=1))), max_epochs=1, **ON_CUDA)
+
+
+def test_a_dataset_that_uses_the_gpu_survives_the_fork():
+    class OnDevice(Noisy):
+        def __getitem__(self, index):
+            return self.inputs[index].cuda() + 0 * self.noise(index).cuda(), self.labels[index]
+
+    assert_sound(job(val=lambda: loader(OnDevice(seed=1))), max_epochs=1, **ON_CUDA)
 
 
 class Waits(pl.Callback):

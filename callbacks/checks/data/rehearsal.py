@@ -21,7 +21,7 @@ import torch
 from lit_guide.callbacks._support import internals
 from lit_guide.callbacks.checks.data.fingerprints import Leaf, leaves_of
 from lit_guide.callbacks.checks.data.ingredients import GENERATORS, Ingredients, ingredients_of
-from lit_guide.callbacks.checks.data.sandbox import can_fork, run_in_forks
+from lit_guide.callbacks.checks.data.sandbox import can_fork, run_in_forks, uses_infiniband
 from lit_guide.callbacks.checks.data.structure import is_stream, length, name_of
 
 TORCH, NUMPY, PYTHON = "torch's global generator", "NumPy's global generator", "Python's `random`"
@@ -94,8 +94,7 @@ def _may_fork(loader: Any) -> bool:
     if loader.num_workers:
         context = loader.multiprocessing_context
         return can_fork() and (context is None or context.get_start_method() == "fork")
-    is_calm = threading.active_count() <= _MOST_THREADS and not torch.cuda.is_initialized()
-    return can_fork() and is_calm
+    return can_fork() and threading.active_count() <= _MOST_THREADS and not uses_infiniband()
 
 
 def _read_twice(loader: Any, worker: int, seed: int) -> Rehearsal:

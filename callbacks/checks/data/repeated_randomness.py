@@ -60,7 +60,7 @@ class RepeatedRandomness(Check):
         draw and seeds, holds a generator or runs on several ranks, six samples are read in forked
         workers to see what is drawn. The forks can't write to files or shared memory, and get 0.6
         seconds. It misses more where they fail or are skipped: outside Linux, for streams and
-        open files, above 8 GB of memory, and on a GPU when the loader has no workers.
+        open files, above 8 GB of memory, and with InfiniBand when the loader has no workers.
     """
 
     rule = "repeated-randomness"
@@ -165,6 +165,9 @@ class RepeatedRandomness(Check):
             for name in rehearsals[0].generators:
                 self._judge(name, loader, ingredients, rehearsals, self._rehearsed.get(position))
             self._rehearsed[position] = rehearsals[0]
+        elif ingredients.may_seed and not (workers or ingredients.has_samples):
+            # Samples may be made from their index, which leaves each epoch the same states.
+            self._reseeded.update(GLOBALS)
 
     def _judge(
         self,

@@ -34,6 +34,11 @@ def can_fork() -> bool:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < _MOST_GIGABYTES * 2**20
 
 
+def uses_infiniband() -> bool:
+    """After a fork, memory that a network card writes to may no longer be the parent's."""
+    return b" /dev/infiniband/" in _memory_maps()
+
+
 def run_in_forks(jobs: Sequence[Callable[[], Any]], seconds: float) -> list[Any]:
     """Returns each job's result, or nothing if one fails, is late or reaches outside."""
     deadline = time.monotonic() + seconds
@@ -100,7 +105,7 @@ def _seal(pipe: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     libc = ctypes.CDLL(None)
     libc.signal(signal.SIGSEGV, libc._exit)
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
+    for line in _memory_maps().splitlines():
         span, mode, _ = line.split(b" ", 2)
         if mode == b"rw-s":
             start, end = (int(address, 16) for address in span.split(b"-"))
@@ -112,6 +117,10 @@ def _seal(pipe: int) -> None:
     sys.addaudithook(_allow_only_reading)
     # NumPy reads from an open file through a copy of its descriptor.
     os.dup = partial(_duplicate, os.dup)
+
+
+def _memory_maps() -> bytes:
+    return Path("/proc/self/maps").read_bytes()
 
 
 def _duplicate(dup: Callable[[int], int], descriptor: int) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from lit_guide.callbacks.checks.data import rehearsal
+from lit_guide.callbacks.checks.data import rehearsal, sandbox
 from lit_guide.callbacks.checks.data.ingredients import Ingredients
 from tests.checks.data.loading import Noisy, loader
 
@@ -83,7 +83,11 @@ def test_a_daemonic_process_can_rehearse(monkeypatch):
 
 @pytest.mark.parametrize(
     ("owner", "name", "value"),
-    [(torch.cuda, "is_initialized", True), (threading, "active_count", 99)],
+    [
+        (sandbox, "_memory_maps", b"7f00-7f01 -w-s 00000000 00:05 642    /dev/infiniband/uverbs0"),
+        (threading, "active_count", 99),
+    ],
+    ids=["InfiniBand", "threads"],
 )
 def test_a_busy_process_is_forked_only_if_its_loader_forks_too(monkeypatch, owner, name, value):
     monkeypatch.setattr(owner, name, lambda: value)

@@ -115,7 +115,11 @@ def test_data_without_augmentation_is_sound():
     assert_sound(job(lambda: shuffled(Clean(), **options), max_epochs=2))
 
 
-def test_samples_made_from_their_index_are_sound():
+@pytest.mark.parametrize("can_fork", [True, False])
+def test_samples_made_from_their_index_are_sound(can_fork, monkeypatch):
+    if not can_fork:
+        monkeypatch.setattr("lit_guide.callbacks.checks.data.rehearsal.can_fork", lambda: False)
+
     class Synthetic(torch.utils.data.Dataset):
         def __len__(self):
             return 64
