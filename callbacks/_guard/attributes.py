@@ -17,6 +17,7 @@ from lit_guide.callbacks._support.searching import (
     copy_of_vars,
     has_fields,
     is_library,
+    is_tensor,
 )
 
 # A growing `bytes` holds memory.
@@ -49,6 +50,18 @@ def attributes_of(owners: Iterable[tuple[str, Any]]) -> Iterator[Attribute]:
         for name in filterfalse(TORCHS_OWN.__contains__, fields):
             if type(value := fields[name]) not in _PLAIN and _may_hold_something(value):
                 yield Attribute(owner, path, name, value)
+
+
+def class_constants(parts: list[tuple[str, nn.Module]]) -> list[Attribute]:
+    """The tensors that the modules' classes hold, each under the first module of its class."""
+    firsts = {type(part): (path, part) for path, part in reversed(parts)}
+    return [
+        Attribute(part, path, name, value)
+        for kind, (path, part) in firsts.items()
+        if not is_library(kind.__module__)
+        for name, value in vars(kind).items()
+        if is_tensor(value)
+    ]
 
 
 def held_by(model: nn.Module) -> list[Any]:

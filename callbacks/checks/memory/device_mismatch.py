@@ -15,6 +15,8 @@ _DEVICE_ERROR = re.compile(
     r"|is on \w+, but expected"
     r"|Placeholder storage has not been allocated on MPS"
     r"|Passed CPU tensor to MPS op"
+    r"|type \(torch\.\w+\) and \w+ type \(torch\.cuda\."
+    r"|type \(torch\.cuda\.\w+\) and \w+ type \(torch\.\w+\)"
 )
 # Convolutions use the same words for a wrong dtype. Other errors only may come from a device.
 _POSSIBLE_DEVICE_ERROR = re.compile(r"Input type .* and \w+ type .* should be the same|meta tensor")
@@ -23,8 +25,10 @@ _FIXES = {
     "so that it moves with the model.",
     "layer": "register its layer, as an attribute of the model or in an nn.ModuleList or "
     "nn.ModuleDict, so that it moves with the model.",
-    "registered": "create its layer in __init__ and leave the moving to Lightning, or call "
-    ".to(self.device) on a layer that is added later.",
+    "helper's layer": "call .to(pl_module.device) on its layer or metric in on_fit_start, since "
+    "Lightning moves only the model.",
+    "registered": "create it in __init__ and leave the moving to Lightning, or call "
+    ".to(self.device) on a layer, metric or buffer that is set later.",
     "other": "create it with device=x.device, or move it with .to(x.device), where x is a tensor "
     "that it meets.",
 }

@@ -8,13 +8,27 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torchmetrics import Metric
 
-from lit_guide.callbacks._guard.attributes import attributes_of, helpers_of, named_parts
+from lit_guide.callbacks._guard.attributes import (
+    Attribute,
+    attributes_of,
+    class_constants,
+    helpers_of,
+    named_parts,
+)
 from lit_guide.callbacks._guard.call_site import describe_line
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._support.searching import Search, fields_of, is_library, is_of, is_tensor
+from lit_guide.callbacks._support.searching import (
+    Search,
+    Steps,
+    fields_of,
+    is_library,
+    is_of,
+    is_tensor,
+)
 
-Kind = Literal["attribute", "layer", "registered", "other"]
+Kind = Literal["attribute", "layer", "helper's layer", "registered", "other"]
 
 
 @dataclass(frozen=True)
@@ -22,8 +36,8 @@ class Misplaced:
     """A tensor that isn't on the model's device.
 
     Attributes:
-        kind: A plain "attribute" of a module, part of an unregistered "layer", a "registered"
-            parameter or buffer, or any "other".
+        kind: A plain "attribute" of a module, part of an unregistered "layer" or of a
+            "helper's layer" in a callback, a "registered" parameter or buffer, or any "other".
         words: The names by which code would reach it.
     """
 
@@ -85,22 +99,34 @@ def _kept_elsewhere(run: Run, device: torch.device) -> list[Misplaced]:
         lambda value: _is_elsewhere(value, device) or is_of(value, nn.Module),
         seen=[part for _, part in parts],
     )
-    for attribute in attributes_of([*parts, *helpers_of(run.trainer)]):
+    for attribute in (*attributes_of([*parts, *helpers_of(run.trainer)]), *class_constants(parts)):
         found = search.within(attribute.value)
-        layers = [way for way, value in found if not is_tensor(value)]
+        layers = [(way, value) for way, value in found if not is_tensor(value)]
         for way, value in found:
             if is_tensor(value):
-                kind: Kind = "attribute" if isinstance(attribute.owner, nn.Module) else "other"
-                if any(way[: len(layer)] == layer for layer in layers):
-                    kind = "layer"
-                words = frozenset({attribute.name, *(step.strip(".[]'") for step in way)})
-                kept.append(Misplaced(attribute.path + "".join(way), kind, value, words))
+                around = [(start, layer) for start, layer in layers if way[: len(start)] == start]
+                kept.append(_described(attribute, way, value, around))
     return kept
+
+
+def _described(
+    attribute: Attribute, way: Steps, tensor: Tensor, layers: list[tuple[Steps, nn.Module]]
+) -> Misplaced:
+    """A metric goes by its own name, since its user never sees the tensors in it."""
+    words = frozenset({attribute.name, *(step.strip(".[]'") for step in way)})
+    if isinstance(attribute.owner, Metric):
+        return Misplaced(attribute.owner_path, "registered", tensor, words)
+    way = next((start for start, layer in layers if is_of(layer, Metric)), way)
+    kind: Kind = "layer" if layers else "attribute"
+    if not isinstance(attribute.owner, nn.Module):
+        kind = "helper's layer" if layers else "other"
+    return Misplaced(attribute.path + "".join(way), kind, tensor, words)
 
 
 def _read(name: str, value: Any, words: list[str]) -> list[tuple[str, Any]]:
     """The attributes of a variable that the expression names, or else the variable."""
-    fields = {} if is_tensor(value) else fields_of(value)
+    constants = {key: item for key, item in vars(type(value)).items() if is_tensor(item)}
+    fields = {} if is_tensor(value) else constants | fields_of(value)
     return [(f"{name}.{word}", fields[word]) for word in words if word in fields] or [(name, value)]
 
 

@@ -10,12 +10,18 @@ from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 from typing_extensions import override
 
-from lit_guide.callbacks._guard.attributes import Attribute, attributes_of, helpers_of, named_parts
+from lit_guide.callbacks._guard.attributes import (
+    attributes_of,
+    class_constants,
+    helpers_of,
+    named_parts,
+)
 from lit_guide.callbacks._guard.check import Check
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
+from lit_guide.callbacks._support.namespaces import is_a
 from lit_guide.callbacks._support.output import shortlist
-from lit_guide.callbacks._support.searching import Search, is_library, is_tensor
+from lit_guide.callbacks._support.searching import Search, is_tensor
 from lit_guide.callbacks.checks.memory import assignments
 from lit_guide.callbacks.checks.memory.tensor_flow import TensorFlow
 
@@ -147,11 +153,11 @@ class StrayTensor(Check):
         self._flow = TensorFlow(tensors) if tensors else None
 
     def _find(self) -> dict[str, _Stray]:
-        parts = [(p, m) for p, m in named_parts(self.run.module) if not isinstance(m, Metric)]
+        parts = [(p, m) for p, m in named_parts(self.run.module) if not _looks_after_itself(m)]
         search = Search(is_tensor, closed=(nn.Module, Dataset, DataLoader, Iterator))
         found = [
             (attribute, attribute.path + "".join(way), way, tensor)
-            for attribute in (*attributes_of(parts), *_class_constants(parts))
+            for attribute in (*attributes_of(parts), *class_constants(parts))
             if not attribute.name.endswith("_hooks")
             for way, tensor in search.within(attribute.value)
         ]
@@ -213,13 +219,6 @@ class StrayTensor(Check):
         )
 
 
-def _class_constants(parts: list[tuple[str, nn.Module]]) -> list[Attribute]:
-    """Each under the first module of its class."""
-    firsts = {type(part): (path, part) for path, part in reversed(parts)}
-    return [
-        Attribute(part, path, name, value)
-        for kind, (path, part) in firsts.items()
-        if not is_library(kind.__module__)
-        for name, value in vars(kind).items()
-        if is_tensor(value)
-    ]
+def _looks_after_itself(part: nn.Module) -> bool:
+    """A metric moves its own state, and FSDP's wrapper the flat copy of the weights inside it."""
+    return isinstance(part, Metric) or is_a(part, "FullyShardedDataParallel")

@@ -4,6 +4,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from torch import nn
+from torchmetrics import Metric
 
 from lit_guide.callbacks import Guard
 from tests.checks.jobs import Job, assert_sound, run_job
@@ -11,6 +12,8 @@ from tests.checks.jobs import Job, assert_sound, run_job
 
 class Meets(Job):
     """Passes its inputs through `use(job, inputs)`."""
+
+    MEAN = torch.zeros(4, device="meta")
 
     def __init__(self, use, device="meta"):
         super().__init__()
@@ -48,6 +51,7 @@ FAULTS = [
     ("scale", "register_buffer", use_a_slice),
     ("tables['shift'][0]", "register_buffer", lambda job, x: x + job.tables["shift"][0]),
     ("helpers[0].", "ModuleList", lambda job, x: job.helpers[0](x)),
+    ("MEAN", "register_buffer", lambda job, x: x - job.MEAN),
     ("noise", "device=x.device", add_noise),
     ("test_device", "device=x.device", lambda job, x: x + torch.ones(4, device="meta")),
 ]
@@ -73,6 +77,47 @@ def test_a_callbacks_tensor_is_named_late_in_the_run():
             self.total = batch[0].sum(0) + self.total
 
     assert "Tally.total is on meta" in failure(Job, callbacks=[Tally()])[0]
+
+
+class Total(Metric):
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", torch.zeros(4, device="meta"))
+
+    def update(self, inputs):
+        self.total = inputs.sum(0) + self.total
+
+    def compute(self):
+        return self.total
+
+
+@pytest.mark.parametrize(
+    ("holder", "where", "fix"),
+    [
+        ("callback", "Scorer.scores['train']", ".to(pl_module.device)"),
+        ("dict", "scores['train']", "nn.ModuleDict"),
+        ("ModuleDict", "scores.total", ".to(self.device)"),
+    ],
+)
+def test_a_metric_is_named_as_a_whole_with_the_fix_for_its_place(holder, where, fix):
+    class Scorer(pl.Callback):
+        def on_train_start(self, trainer, module):
+            scores = {"train": Total()}
+            if holder == "ModuleDict":
+                scores = nn.ModuleDict({"total": Total()})
+            (self if holder == "callback" else module).scores = scores
+
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            (metric,) = (self if holder == "callback" else module).scores.values()
+            metric.update(batch[0])
+
+        def on_exception(self, trainer, module, exception):
+            # Lightning would go on to move it off the meta device, which fails.
+            module.scores = None
+
+    _, (finding,) = failure(Job, callbacks=[Scorer()])
+    assert finding.where == where
+    assert fix in finding.fix
 
 
 def raising(message):
@@ -101,8 +146,22 @@ def test_the_messages_of_cuda_and_mps_are_recognised(message):
     assert finding.where == "scale"
 
 
+@pytest.mark.parametrize("kinds", [("torch", "torch.cuda"), ("torch.cuda", "torch")])
+def test_a_convolution_that_names_two_devices_needs_no_tensor_as_proof(kinds):
+    message = "Input type ({}.FloatTensor) and weight type ({}.FloatTensor) should be the same"
+    kernel = raising(message.format(*kinds))
+    _, (finding,) = failure(lambda: Meets(lambda job, x: kernel(x)))
+    assert finding.where.startswith("test_device_mismatch.py")
+
+
 @pytest.mark.parametrize(
-    "message", ["shapes differ", "Input type (double) and bias type (float) should be the same"]
+    "message",
+    [
+        "shapes differ",
+        "Input type (double) and bias type (float) should be the same",
+        "Input type (torch.cuda.HalfTensor) and weight type (torch.cuda.FloatTensor) "
+        "should be the same",
+    ],
 )
 def test_other_errors_are_left_alone(message):
     kernel = raising(message)
