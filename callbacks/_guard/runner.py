@@ -81,14 +81,14 @@ class CheckRunner(Callback):
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         event = "on_after_backward"
         if self._watch and self._watch.run.handlers[event]:
-            self._watch.run.send(event)
+            self._watch.send_from_step(event)
 
     @override
     @never_compiled
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
         event = "on_before_optimizer_step"
         if self._watch and self._watch.run.handlers[event]:
-            self._watch.run.send(event, optimizer)
+            self._watch.send_from_step(event, optimizer)
 
     @override
     def on_train_batch_end(

@@ -20,6 +20,7 @@ from lit_guide.callbacks._guard.compiler import (
     never_compiled,
     step_ends_a_graph,
 )
+from lit_guide.callbacks._support.module_hooks import is_capturing_on_cuda
 
 StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -34,7 +35,7 @@ class StepWatcher(Protocol):
     def after(self, optimizer: Optimizer) -> None: ...
 
     def miss(self) -> None:
-        """Stands for both in the middle of a compiled graph, and is compiled with it."""
+        """Stands for `before` inside a CUDA graph or a compiled one, and is compiled with it."""
 
 
 _lock = Lock()
@@ -79,7 +80,10 @@ def _after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 def _show_before(optimizer: Optimizer, args: Any, kwargs: Any) -> StepArguments:
     for thread, watcher in _watchers:
         if thread == get_ident() or watcher.owns(optimizer):
-            args, kwargs = watcher.before(optimizer, args, kwargs)
+            if is_capturing_on_cuda():
+                watcher.miss()
+            else:
+                args, kwargs = watcher.before(optimizer, args, kwargs)
     return args, kwargs
 
 

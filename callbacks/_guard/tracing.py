@@ -16,7 +16,12 @@ from lit_guide.callbacks._guard.events import TRACE_EVENTS
 from lit_guide.callbacks._guard.layers import HAVE_A_FAST_PATH
 from lit_guide.callbacks._guard.nests import named_tensors
 from lit_guide.callbacks._guard.run import Run
-from lit_guide.callbacks._support.module_hooks import ModuleHooks, eagerly, is_capturing
+from lit_guide.callbacks._support.module_hooks import (
+    ModuleHooks,
+    eagerly,
+    is_capturing,
+    is_compiling_or_exporting,
+)
 
 # The function that `torch.compile` returns. Older releases of torch name it `_fn`.
 _COMPILED_CALLS = frozenset(
@@ -191,7 +196,7 @@ class Tracer(TorchFunctionMode):
 
     def _unseen(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if is_capturing() or self._cleanup is None:
+            if is_compiling_or_exporting() or self._cleanup is None:
                 return compiled(*args, **kwargs)
             looking = sys.getprofile() == self._profile
             if looking:

@@ -12,6 +12,7 @@ from lit_guide.callbacks._guard.schedule import Schedule
 from lit_guide.callbacks._guard.tracing import Tracer
 from lit_guide.callbacks._guard.updates import UpdateHooks
 from lit_guide.callbacks._support import internals
+from lit_guide.callbacks._support.module_hooks import is_capturing_on_cuda
 from lit_guide.callbacks.finding import Finding
 
 
@@ -40,6 +41,11 @@ class Watch:
         self.run.send(event, *arguments)
         if self.run.unannounced:
             self._announce_if_alone()
+
+    def send_from_step(self, event: str, *arguments: Any) -> None:
+        """For hooks that the step calls, perhaps while it records a CUDA graph."""
+        if not is_capturing_on_cuda():
+            self.run.send(event, *arguments)
 
     def start_epoch(self) -> None:
         self._meet_for_the_last_epoch()
@@ -76,7 +82,7 @@ class Watch:
             self._tracer.stop()
         run.losses.append((run.batches_started, loss.data))
         if run.handlers["on_before_backward"]:
-            run.send("on_before_backward", loss)
+            self.send_from_step("on_before_backward", loss)
 
     def finish_train_batch(self, outputs: Any, batch: Any) -> None:
         run, trainer = self.run, self.run.trainer
@@ -183,9 +189,12 @@ class Watch:
 
     def _stop_at_an_error(self) -> None:
         """With other ranks, all must call it, and one's error stops them all."""
-        has_error = self._has_error()
-        if self.run.is_distributed and (has_error := ranks.any_rank(self.run, has_error)):
-            ranks.pool_findings(self.run)
+        run, has_error = self.run, self._has_error()
+        if run.is_distributed:
+            # Asking the others waits for the device, so an error may have to wait for a probe.
+            is_due = run.is_probed or run.judges_every_update
+            if has_error := is_due and ranks.any_rank(run, has_error):
+                ranks.pool_findings(run)
         if has_error:
             self.announce()
 

@@ -19,8 +19,17 @@ from lit_guide.callbacks._support.quiet import ignoring
 
 
 def is_capturing() -> bool:
-    """Whether code runs to be compiled or exported. Side effects would break or enter the graph."""
+    """Whether code runs to be made into a graph, which side effects would break or enter."""
+    return is_compiling_or_exporting() or is_capturing_on_cuda()
+
+
+def is_compiling_or_exporting() -> bool:
     return torch.compiler.is_compiling() or torch._C._is_tracing()
+
+
+def is_capturing_on_cuda() -> bool:
+    """Whether a CUDA graph is being recorded. No kernel runs then, and reading a value raises."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _is_watched(module: nn.Module, thread: int | None) -> bool:

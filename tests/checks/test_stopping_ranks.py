@@ -1,6 +1,7 @@
 """Under DDP, all ranks stop together, and no failure on one of them hangs the run."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -78,6 +79,51 @@ for job in (PoisonedOnOneRank, PoisonedInAManualStep, DropoutOnOneRank, BrokenCh
     except torch.multiprocessing.ProcessRaisedException:
         pass
 """
+
+VOTES = """
+import torch
+from lit_guide.callbacks import Guard
+from tests.checks.jobs import Job, run_job
+
+class Counts(Job):
+    def on_train_start(self):
+        self.steps, reduce = set(), torch.distributed.all_reduce
+
+        def counted(*args, **kwargs):
+            if self.trainer.training:
+                self.steps.add(self.global_step)
+            return reduce(*args, **kwargs)
+
+        torch.distributed.all_reduce = counted
+
+    def on_train_end(self):
+        if self.global_rank == 0:
+            print("steps", len(self.steps))
+
+class Uncleared(Job):
+    def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+        if self.global_rank == 0 or epoch < 2:
+            optimizer.zero_grad()
+
+    def on_validation_model_zero_grad(self):
+        pass
+
+options = {"devices": 2, "strategy": "ddp_fork", "max_epochs": 20, "limit_val_batches": 0}
+for ignore in ([], ["non-finite"]):
+    run_job(Counts, Guard(ignore=ignore), **options)
+try:
+    run_job(Uncleared, Guard(ignore=["non-finite"]), **options)
+except torch.multiprocessing.ProcessRaisedException as error:
+    print("stopped", "error[stale-gradients]" in str(error))
+"""
+
+
+def test_only_non_finite_makes_ranks_meet_on_every_step():
+    done = run_python("-c", VOTES)
+    assert done.returncode == 0, done.stderr
+    with_it, without = map(int, re.findall(r"steps (\d+)", done.stdout))
+    assert with_it >= 80 > 3 * without > 0
+    assert "stopped True" in done.stdout
 
 
 def test_what_happens_on_one_rank_ends_both_alike():
