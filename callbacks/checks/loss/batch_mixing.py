@@ -71,8 +71,9 @@ class BatchMixing(Check):
         softmax over the batch, and a sequence that `view` has made time-first.
         It misses loaders that state no batch size, scripted modules, forward passes
         that need their hooks, another rank, an iterator, a file or a queue, and effects below about
-        3% when the weights themselves are bfloat16. It often misses a maximum over the batch that
-        is taken after a LayerNorm, since the changed sample seldom moves it.
+        3% when the weights themselves are bfloat16, or 0.2% on a GPU, where TF32 rounds as much. It
+        often misses a maximum over the batch that is taken after a LayerNorm, since the changed
+        sample seldom moves it.
     """
 
     rule = "batch-mixing"

@@ -162,6 +162,8 @@ def test_mixing_that_begins_within_the_only_epoch_is_named_at_the_last_steps():
     assert assert_named(RULE, Late, max_epochs=-1, max_steps=8).step == 7
 
 
+# After one update the effect is still below what TF32 may round away on a GPU.
+@pytest.mark.on_cpu
 @pytest.mark.parametrize(("accumulation", "step"), [(1, 1), (4, 8)])
 def test_mixing_behind_a_head_that_starts_at_zero_is_named_once_it_has_moved(accumulation, step):
     def build():
