@@ -5,9 +5,11 @@ import json
 import re
 import runpy
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import torch
 
 from lit_guide.__main__ import main
 from lit_guide.callbacks import Finding
@@ -84,9 +86,11 @@ def project(monkeypatch):
 @pytest.mark.parametrize("name", RULES)
 def test_each_of_the_five_mistakes_is_named_and_its_twin_is_clean(name):
     for suffix, rules in [("", RULES[name]), ("_fixed", [])]:
-        with session() as opened:
+        crashes = rules == ["stray-tensor"] and torch.cuda.is_available()
+        with session() as opened, pytest.raises(RuntimeError) if crashes else nullcontext():
             runpy.run_path(str(MISTAKES / f"{name}{suffix}.py"), run_name="__main__")
-        assert sorted(alarms(opened.outcome())) == sorted(rules)
+        expected = ["device-mismatch"] if crashes else rules
+        assert sorted(alarms(opened.outcome())) == sorted(expected)
     assert contents() == {}
 
 

@@ -23,7 +23,8 @@ def test_the_demo_reaches_97_percent_with_calm_output():
     assert sum(line.startswith("epoch") for line in lines) == 12
     assert all(part in done.stdout for part in ("Setting", "DigitNet", "Memory"))
     assert "warn" not in (done.stdout + done.stderr).lower()
-    assert len(lines + done.stderr.splitlines()) < 55
+    # Lightning has more to say about a GPU.
+    assert len(lines + done.stderr.splitlines()) < (65 if torch.cuda.is_available() else 55)
 
 
 def test_the_demos_test_digits_are_not_trained_on():

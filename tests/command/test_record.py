@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -62,7 +61,7 @@ def test_the_result_holds_scores_seed_versions_and_commit():
     loss = cross_entropy(saved_network(checkpoint())(samples.inputs), samples.labels).item()
     assert saved["scores"]["val_loss"] == saved["best"]["score"] == pytest.approx(loss)
     assert (saved["command"], saved["seed"]) == ("fit", 11)
-    assert saved["versions"]["torch"] == version("torch")
+    assert saved["versions"]["torch"] == torch.__version__
     assert (saved["git_commit"], saved["git_dirty"]) == (git("rev-parse", "HEAD"), False)
 
 

@@ -36,6 +36,8 @@ class FaultyInBf16(Net):
         if self.fault == "late raise" and self.steps > 6:
             raise ValueError("[red]no[/bold] $x^$ bf16\rmodel: here\nsecond line")
         if self.fault == "segfault":
+            # Some libraries, such as Open MPI, bring a handler that would let this pass.
+            signal.signal(signal.SIGSEGV, signal.SIG_DFL)
             os.kill(os.getpid(), signal.SIGSEGV)
         if self.fault == "kill":
             os.kill(os.getpid(), signal.SIGKILL)

@@ -138,7 +138,9 @@ def test_workers_stand_still_between_turns_and_end_with_the_trial():
         trial.answer(200, math.inf)
         trial.answer(200, math.inf)
         started = set(psutil.Process().children(recursive=True)) - before
-        workers = [p for p in started if p.parent().parent().ppid() == os.getpid()]
+        of_the_trial = [p for p in started if p.parent().parent().ppid() == os.getpid()]
+        # Where mpi4py is installed, Lightning also starts a daemon of MPI's.
+        workers = [p for p in of_the_trial if p.exe() == p.parent().exe()]
         assert [reaches(worker, psutil.STATUS_STOPPED) for worker in workers] == [True, True]
     assert all(reaches(worker, psutil.STATUS_ZOMBIE) for worker in workers)
 

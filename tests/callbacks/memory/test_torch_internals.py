@@ -31,7 +31,9 @@ def test_a_checkpointed_node_shows_the_input_and_does_not_run_again():
         return x.exp()
 
     result = checkpoint(block, inputs, use_reentrant=False)
-    assert [t.data_ptr() for t in internals.saved_by(result.grad_fn)] == [inputs.data_ptr()]
+    # Older releases of torch save an empty tensor beside it.
+    saved = [t.data_ptr() for t in internals.saved_by(result.grad_fn) if t.numel()]
+    assert saved == [inputs.data_ptr()]
     result.sum().backward()
     assert forwards == [True, False]
 
