@@ -121,6 +121,6 @@ def assert_sound(build, **options):
     for found, guarded, guarded_draws in runs:
         alarms = [finding for finding in found if finding.severity != "hint"]
         assert not alarms, "\n".join(map(str, alarms))
-        assert torch.equal(weights(guarded), weights(plain))
+        assert torch.equal(weights(guarded), weights(plain)), weights(guarded) - weights(plain)
         assert guarded_draws == plain_draws
     return runs[0][0]

@@ -29,6 +29,8 @@ _FIXES = {
     "Lightning moves only the model.",
     "registered": "create it in __init__ and leave the moving to Lightning, or call "
     ".to(self.device) on a layer, metric or buffer that is set later.",
+    "batch": "give the batch's class a to(device) method, or move it in transfer_batch_to_device. "
+    "Lightning moves only tensors, and those in lists, dicts and dataclasses.",
     "other": "create it with device=x.device, or move it with .to(x.device), where x is a tensor "
     "that it meets.",
 }

@@ -1,6 +1,7 @@
 """Finds the tensor behind a device error, from the frames of its traceback."""
 
 import dis
+import re
 from collections import Counter
 from dataclasses import dataclass
 from types import TracebackType
@@ -28,7 +29,9 @@ from lit_guide.callbacks._support.searching import (
     is_tensor,
 )
 
-Kind = Literal["attribute", "layer", "helper's layer", "registered", "other"]
+Kind = Literal["attribute", "layer", "helper's layer", "registered", "batch", "other"]
+_LOOPS = re.compile(r"(lightning\.pytorch|pytorch_lightning)\.loops\.")
+_TRACERS = ("lit_guide.callbacks._guard.tracing", "lit_guide.callbacks.checks.")
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ class Misplaced:
 
     Attributes:
         kind: A plain "attribute" of a module, part of an unregistered "layer" or of a
-            "helper's layer" in a callback, a "registered" parameter or buffer, or any "other".
+            "helper's layer" in a callback, a "registered" parameter or buffer, part of the "batch",
+            or any "other".
         words: The names by which code would reach it.
     """
 
@@ -55,19 +59,19 @@ def model_device(run: Run) -> torch.device:
 
 def failing_line(error: BaseException) -> str:
     """The user's innermost line, as "model.py:12, in forward"."""
-    entries = _entries(error)
+    entries = [entry for entry in _entries(error) if not _home(entry).startswith(_TRACERS)]
     entry = next((entry for entry in entries if _is_users(entry)), entries[0])
     return describe_line(entry.tb_frame.f_code, entry.tb_lineno)
 
 
 def find_misplaced(run: Run, error: BaseException, device: torch.device) -> Misplaced | None:
     """Prefers an attribute to a variable, which may be just another name for it."""
-    kept = _kept_elsewhere(run, device)
+    kept = _kept_elsewhere(run, device) + _left_in_the_batch(error, device)
     by_id = {id(one.tensor): one for one in reversed(kept)}
     for entry in _entries(error):
         frame = entry.tb_frame
         is_users = _is_users(entry)
-        if not is_users and not str(frame.f_globals.get("__name__")).startswith("torch"):
+        if not is_users and not _home(entry).startswith("torch"):
             continue
         words = _failing_words(entry)
         scope = {**frame.f_globals, **frame.f_locals}
@@ -109,6 +113,13 @@ def _kept_elsewhere(run: Run, device: torch.device) -> list[Misplaced]:
     return kept
 
 
+def _left_in_the_batch(error: BaseException, device: torch.device) -> list[Misplaced]:
+    loops = (entry.tb_frame.f_locals for entry in _entries(error) if _LOOPS.match(_home(entry)))
+    batch = next((names["batch"] for names in loops if "batch" in names), None)
+    found = Search(lambda value: _is_elsewhere(value, device)).within(batch)
+    return [Misplaced("batch" + "".join(way), "batch", tensor) for way, tensor in found]
+
+
 def _described(
     attribute: Attribute, way: Steps, tensor: Tensor, layers: list[tuple[Steps, nn.Module]]
 ) -> Misplaced:
@@ -144,7 +155,11 @@ def _entries(error: BaseException) -> list[TracebackType]:
 
 
 def _is_users(entry: TracebackType) -> bool:
-    return not is_library(entry.tb_frame.f_globals.get("__name__"))
+    return not is_library(_home(entry))
+
+
+def _home(entry: TracebackType) -> str:
+    return str(entry.tb_frame.f_globals.get("__name__"))
 
 
 def _failing_words(entry: TracebackType) -> list[str]:

@@ -1,13 +1,19 @@
 """The rule device-mismatch. The meta device stands in for a GPU."""
 
+from functools import partial
+from operator import methodcaller
+from types import SimpleNamespace
+
 import lightning.pytorch as pl
 import pytest
 import torch
 from torch import nn
 from torchmetrics import Metric
 
+from lit_guide import ClassificationModule, GuideDataModule
 from lit_guide.callbacks import Guard
 from tests.checks.jobs import Job, assert_sound, run_job
+from tests.helpers import blobs, quiet_trainer
 
 
 class Meets(Job):
@@ -118,6 +124,31 @@ def test_a_metric_is_named_as_a_whole_with_the_fix_for_its_place(holder, where, 
     _, (finding,) = failure(Job, callbacks=[Scorer()])
     assert finding.where == where
     assert fix in finding.fix
+
+
+@pytest.mark.parametrize("sanity_batches", [0, 2])
+def test_a_part_of_the_batch_that_lightning_left_behind_is_named(sanity_batches):
+    class Boxed(Job):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return SimpleNamespace(mask=torch.ones(8, 4, device="meta"), tensors=batch)
+
+        def loss(self, batch):
+            inputs, labels = (part.to(self.device) for part in batch.tensors)
+            return super().loss((inputs * batch.mask, labels))
+
+    _, (finding,) = failure(Boxed, num_sanity_val_steps=sanity_batches)
+    assert finding.where == "batch.mask"
+    assert "transfer_batch_to_device" in finding.fix
+
+
+def test_where_no_code_is_the_users_the_line_is_torchs_and_not_the_guards():
+    # Like a GPU's kernel, and unlike the meta device, these raise without a Python frame.
+    network = nn.Sequential(nn.Linear(4, 3), nn.Identity(), nn.Identity())
+    network[1].forward = methodcaller("new_zeros", ())
+    network[2].forward = partial(torch._assert_async, assert_msg="Expected on the same device")
+    trainer = quiet_trainer(callbacks=[Guard()])
+    with pytest.raises(RuntimeError, match=r"They met at module\.py:\d+, in inner"):
+        trainer.fit(ClassificationModule(network, 3), GuideDataModule(blobs(), batch_size=8))
 
 
 def raising(message):
