@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR, StepLR
 from torch.utils.data import DataLoader, TensorDataset
 
 from lit_guide import ClassificationModule, GuideModule, RegressionModule, StepOutput
-from tests.helpers import blobs, mlp, weights
+from tests.helpers import blobs, mlp, needs_cuda, weights
 from tests.module.jobs import AtEachStep, classifier, fit, gradient, loader, plain_loop
 
 sgd = partial(SGD, lr=0.3, momentum=0.9)
@@ -37,6 +37,16 @@ def test_accumulation_equals_one_large_batch(size, window, clip):
     module, network = classifier(optimizer=sgd, accumulate=window, clip_norm=clip), mlp()
     fit(module, loader(size), max_epochs=3)
     plain_loop(network, loader(size), sgd(network.parameters()), epochs=3, window=window, clip=clip)
+    assert_same(module, network)
+
+
+@needs_cuda
+@pytest.mark.parametrize("clip", [None, 0.05])
+def test_accumulation_on_cuda_equals_one_large_batch_on_the_cpu(clip):
+    module = classifier(optimizer=sgd, accumulate=4, clip_norm=clip, precision="32-true")
+    fit(module, loader(41), max_epochs=3, accelerator="cuda")
+    network = mlp()
+    plain_loop(network, loader(41), sgd(network.parameters()), epochs=3, window=4, clip=clip)
     assert_same(module, network)
 
 
