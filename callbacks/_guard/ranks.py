@@ -17,10 +17,11 @@ def has_other_ranks(run: Run) -> bool:
     return run.trainer.world_size > 1 and distributed.is_initialized()
 
 
-def any_rank(run: Run, flag: bool) -> bool:
-    flags = torch.tensor(int(flag), device=run.trainer.strategy.root_device)
-    distributed.all_reduce(flags)
-    return bool(flags)
+def any_rank(run: Run, *flags: bool) -> list[bool]:
+    """For each flag, whether some rank has it set. This waits for the device."""
+    counts = torch.tensor(flags, dtype=torch.int64, device=run.trainer.strategy.root_device)
+    distributed.all_reduce(counts)
+    return [count > 0 for count in counts.tolist()]
 
 
 def take_notes(run: Run, occasion: str) -> Notes:

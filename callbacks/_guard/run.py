@@ -38,7 +38,6 @@ class Run:
         losses: Those since the last update, detached, each with its batch's number.
         is_busy: Whether a check is running, so that observers can leave out what it does.
         is_distributed: Whether there are other ranks to meet.
-        judges_every_update: Whether a chosen rule does. Unlike `checks`, ranks can't differ in it.
         meeting: Why the ranks are sharing: "probe", "evaluation", "epoch" or "end".
         wants_trace: A check sets this to have the next evaluation batch traced.
         operations_seen: Each traced operation's name, with the class of the module that ran it.
@@ -51,7 +50,6 @@ class Run:
         self.command: str = trainer.state.fn.value
         self.activity = "training" if self.command == "fit" else "setting up"
         self.is_probed = self.is_traced = self.is_busy = self.is_distributed = False
-        self.judges_every_update = False
         self.wants_trace = True
         self.operations_seen: set[tuple[str, type | None]] = set()
         self.meeting = ""
@@ -89,6 +87,14 @@ class Run:
     def is_sharded(self) -> bool:
         return is_a(self.trainer.strategy, *_SHARDED)
 
+    @property
+    def may_refuse_an_update(self) -> bool:
+        """Whether a rule that stops runs is now watching the updates between probes."""
+        return any(
+            isinstance(listener, Check) and listener.severity == "error"
+            for listener, _ in self._tables[False]["on_before_update"]
+        )
+
     def neighbours(self) -> tuple[list[Any], list[Any]]:
         """The callbacks whose hooks run before the guard's, and those whose run after."""
         callbacks = self.trainer.callbacks
@@ -114,7 +120,6 @@ class Run:
         if kind.needs_whole_model and self.is_sharded:
             self.not_checked[kind.rule] = "the strategy shards the model"
             return
-        self.judges_every_update |= "on_before_update" in kind.every_step
         try:
             check = kind(self)
         except Exception as error:

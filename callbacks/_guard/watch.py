@@ -27,7 +27,7 @@ class Watch:
         self._tracer = Tracer(run)
         self._updates = UpdateHooks(run, self._stop_before_update)
         run.is_distributed = ranks.has_other_ranks(run)
-        self._has_started = self._traces_evaluation = False
+        self._has_started = self._traces_evaluation = self._must_vote = False
         self._last_epochs_notes: ranks.Notes | None = None
         self._max_steps = -1
 
@@ -70,6 +70,7 @@ class Watch:
         if run.unannounced:
             self._announce_if_alone()
         if run.is_probed:
+            self._must_vote = True
             self._max_steps = run.trainer.max_steps
             if run.is_traced:
                 run.wants_trace = True
@@ -191,9 +192,11 @@ class Watch:
         """With other ranks, all must call it, and one's error stops them all."""
         run, has_error = self.run, self._has_error()
         if run.is_distributed:
-            # Asking the others waits for the device, so an error may have to wait for a probe.
-            is_due = run.is_probed or run.judges_every_update
-            if has_error := is_due and ranks.any_rank(run, has_error):
+            if not (run.is_probed or self._must_vote):
+                return
+            # Votes are slow on a GPU, so each also decides whether the next is needed.
+            has_error, self._must_vote = ranks.any_rank(run, has_error, run.may_refuse_an_update)
+            if has_error:
                 ranks.pool_findings(run)
         if has_error:
             self.announce()

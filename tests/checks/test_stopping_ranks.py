@@ -81,6 +81,7 @@ for job in (PoisonedOnOneRank, PoisonedInAManualStep, DropoutOnOneRank, BrokenCh
 """
 
 VOTES = """
+import lightning.pytorch as pl
 import torch
 from lit_guide.callbacks import Guard
 from tests.checks.jobs import Job, run_job
@@ -100,30 +101,48 @@ class Counts(Job):
         if self.global_rank == 0:
             print("steps", len(self.steps))
 
-class Uncleared(Job):
-    def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
-        if self.global_rank == 0 or epoch < 2:
+class StepsRarely(Job):
+    # Its steps fall between probes. Rank 1 stops clearing its gradients after a while.
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        if batch_idx != 2:
+            return closure()
+        optimizer.step(closure=closure)
+        if self.global_rank == 0 or epoch < 10:
             optimizer.zero_grad()
 
-    def on_validation_model_zero_grad(self):
+    def optimizer_zero_grad(self, *_):
         pass
 
-options = {"devices": 2, "strategy": "ddp_fork", "max_epochs": 20, "limit_val_batches": 0}
+class StepsRarelyByHand(StepsRarely):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        closure = lambda: self.manual_backward(self.loss(batch))
+        self.optimizer_step(self.current_epoch, batch_idx, self.optimizers(), closure)
+
+class Overdue(pl.Callback):
+    def on_train_batch_start(self, trainer, *_):
+        assert not trainer.callbacks[0]._watch.run.unannounced, "an error had to wait"
+
+options = {"devices": 2, "strategy": "ddp_fork", "max_epochs": 50, "limit_val_batches": 0}
 for ignore in ([], ["non-finite"]):
     run_job(Counts, Guard(ignore=ignore), **options)
-try:
-    run_job(Uncleared, Guard(ignore=["non-finite"]), **options)
-except torch.multiprocessing.ProcessRaisedException as error:
-    print("stopped", "error[stale-gradients]" in str(error))
+for job in (StepsRarely, StepsRarelyByHand):
+    try:
+        run_job(job, Guard(select=["stale-gradients"]), Overdue(), **options)
+    except torch.multiprocessing.ProcessRaisedException as error:
+        print("stopped", "error[stale-gradients]" in str(error))
 """
 
 
-def test_only_non_finite_makes_ranks_meet_on_every_step():
+def test_ranks_vote_between_probes_only_while_a_rule_may_stop_them():
     done = run_python("-c", VOTES)
     assert done.returncode == 0, done.stderr
-    with_it, without = map(int, re.findall(r"steps (\d+)", done.stdout))
-    assert with_it >= 80 > 3 * without > 0
-    assert "stopped True" in done.stdout
+    with_non_finite, without = map(int, re.findall(r"steps (\d+)", done.stdout))
+    assert with_non_finite >= 200 > 3 * without > 0
+    assert re.findall(r"stopped (\w+)", done.stdout) == ["True", "True"]
 
 
 def test_what_happens_on_one_rank_ends_both_alike():
