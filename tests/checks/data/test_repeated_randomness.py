@@ -131,6 +131,31 @@ def test_samples_made_from_their_index_are_sound(can_fork, monkeypatch):
     assert_sound(job(lambda: loader(Synthetic())))
 
 
+def test_a_stream_that_seeds_in_every_epoch_is_named():
+    class Restarts(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            torch.manual_seed(0)
+            return ((torch.randn(4), index % 3) for index in range(64))
+
+    assert_named(RULE, job(lambda: loader(Restarts())))
+
+
+def test_without_a_fork_a_datasets_own_generator_excuses_no_global_one(monkeypatch):
+    class Synthetic(torch.utils.data.Dataset):
+        def __len__(self):
+            return 64
+
+        def __getitem__(self, index):
+            return torch.randn(4, generator=torch.Generator().manual_seed(index)), index % 3
+
+    class Reseeds(job(lambda: loader(Synthetic()))):
+        def on_train_epoch_start(self):
+            torch.manual_seed(42)
+
+    monkeypatch.setattr("lit_guide.callbacks.checks.data.rehearsal.can_fork", lambda: False)
+    assert_named(RULE, Reseeds)
+
+
 def test_a_dataset_with_workers_is_never_read_in_the_main_process():
     readers = []
 
