@@ -58,10 +58,14 @@ def class_constants(parts: list[tuple[str, nn.Module]]) -> list[Attribute]:
     return [
         Attribute(part, path, name, value)
         for kind, (path, part) in firsts.items()
-        if not is_library(kind.__module__)
-        for name, value in vars(kind).items()
-        if is_tensor(value)
+        for name, value in constants_of(kind).items()
     ]
+
+
+def constants_of(kind: type) -> dict[str, Tensor]:
+    """The tensors that a class holds, or inherits from another of the user's."""
+    held = (pair for base in reversed(own_bases(kind)) for pair in vars(base).items())
+    return {name: value for name, value in held if is_tensor(value)}
 
 
 def held_by(model: nn.Module) -> list[Any]:

@@ -15,6 +15,7 @@ from lit_guide.callbacks._guard.attributes import (
     Attribute,
     attributes_of,
     class_constants,
+    constants_of,
     helpers_of,
     named_parts,
 )
@@ -103,14 +104,16 @@ def _kept_elsewhere(run: Run, device: torch.device) -> list[Misplaced]:
         lambda value: _is_elsewhere(value, device) or is_of(value, nn.Module),
         seen=[part for _, part in parts],
     )
-    for attribute in (*attributes_of([*parts, *helpers_of(run.trainer)]), *class_constants(parts)):
+    for attribute in attributes_of([*parts, *helpers_of(run.trainer)]):
         found = search.within(attribute.value)
         layers = [(way, value) for way, value in found if not is_tensor(value)]
         for way, value in found:
             if is_tensor(value):
                 around = [(start, layer) for start, layer in layers if way[: len(start)] == start]
                 kept.append(_described(attribute, way, value, around))
-    return kept
+    # Without words, since code that merely reads one has mostly moved it.
+    constants = (one for one in class_constants(parts) if one.value.device != device)
+    return kept + [Misplaced(one.path, "attribute", one.value) for one in constants]
 
 
 def _left_in_the_batch(error: BaseException, device: torch.device) -> list[Misplaced]:
@@ -125,7 +128,7 @@ def _described(
 ) -> Misplaced:
     """A metric goes by its own name, since its user never sees the tensors in it."""
     words = frozenset({attribute.name, *(step.strip(".[]'") for step in way)})
-    if isinstance(attribute.owner, Metric):
+    if isinstance(attribute.owner, Metric) and _is_state(attribute.owner, attribute.name):
         return Misplaced(attribute.owner_path, "registered", tensor, words)
     way = next((start for start, layer in layers if is_of(layer, Metric)), way)
     kind: Kind = "layer" if layers else "attribute"
@@ -134,10 +137,13 @@ def _described(
     return Misplaced(attribute.path + "".join(way), kind, tensor, words)
 
 
+def _is_state(metric: Metric, name: str) -> bool:
+    return name in metric.metric_state or name in ("_defaults", "_cache")
+
+
 def _read(name: str, value: Any, words: list[str]) -> list[tuple[str, Any]]:
     """The attributes of a variable that the expression names, or else the variable."""
-    constants = {key: item for key, item in vars(type(value)).items() if is_tensor(item)}
-    fields = {} if is_tensor(value) else constants | fields_of(value)
+    fields = {} if is_tensor(value) else constants_of(type(value)) | fields_of(value)
     return [(f"{name}.{word}", fields[word]) for word in words if word in fields] or [(name, value)]
 
 

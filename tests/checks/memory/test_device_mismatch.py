@@ -8,7 +8,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from torch import nn
-from torchmetrics import Metric
+from torchmetrics import MeanMetric, Metric
 
 from lit_guide import ClassificationModule, GuideDataModule
 from lit_guide.callbacks import Guard
@@ -47,6 +47,11 @@ def add_noise(job, x):
     return x + noise
 
 
+def add_noise_beside_a_constant(job, x):
+    noise = torch.zeros(job.MEAN.shape, device=job.other_device)
+    return x + noise
+
+
 def use_a_slice(job, x):
     part = job.scale[:1]
     return x * part
@@ -59,6 +64,7 @@ FAULTS = [
     ("helpers[0].", "ModuleList", lambda job, x: job.helpers[0](x)),
     ("MEAN", "register_buffer", lambda job, x: x - job.MEAN),
     ("noise", "device=x.device", add_noise),
+    ("noise", "device=x.device", add_noise_beside_a_constant),
     ("test_device", "device=x.device", lambda job, x: x + torch.ones(4, device="meta")),
 ]
 
@@ -70,6 +76,11 @@ def test_torchs_error_gains_the_name_and_the_fix(name, fix, use):
     assert "device" in text.splitlines()[0]
     assert name in text
     assert fix in text
+
+
+def test_an_inherited_constant_is_named():
+    _, (finding,) = failure(lambda: type("Heir", (Meets,), {})(lambda job, x: x - job.MEAN))
+    assert finding.where == "MEAN"
 
 
 def test_a_callbacks_tensor_is_named_late_in_the_run():
@@ -124,6 +135,25 @@ def test_a_metric_is_named_as_a_whole_with_the_fix_for_its_place(holder, where, 
     _, (finding,) = failure(Job, callbacks=[Scorer()])
     assert finding.where == where
     assert fix in finding.fix
+
+
+def test_a_plain_tensor_in_a_metric_is_named_itself():
+    class Weighted(MeanMetric):
+        def __init__(self):
+            super().__init__()
+            self.weights = torch.ones(4, device="meta")
+
+        def update(self, inputs):
+            super().update(inputs * self.weights)
+
+    def build():
+        job = Meets(lambda job, x: job.score.update(x))
+        job.score = Weighted()
+        return job
+
+    _, (finding,) = failure(build)
+    assert finding.where == "score.weights"
+    assert "register_buffer" in finding.fix
 
 
 @pytest.mark.parametrize("sanity_batches", [0, 2])
