@@ -35,7 +35,7 @@ class StepWatcher(Protocol):
     def after(self, optimizer: Optimizer) -> None: ...
 
     def miss(self) -> None:
-        """Stands for `before` inside a CUDA graph or a compiled one, and is compiled with it."""
+        """Stands for both inside a CUDA graph or a compiled one, and is compiled with it."""
 
 
 _lock = Lock()
@@ -90,5 +90,5 @@ def _show_before(optimizer: Optimizer, args: Any, kwargs: Any) -> StepArguments:
 @never_compiled
 def _show_after(optimizer: Optimizer) -> None:
     for thread, watcher in _watchers:
-        if thread == get_ident() or watcher.owns(optimizer):
+        if (thread == get_ident() or watcher.owns(optimizer)) and not is_capturing_on_cuda():
             watcher.after(optimizer)

@@ -119,27 +119,52 @@ class Operators(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+@contextmanager
+def recording(recordings):
+    with pytest.MonkeyPatch.context() as patch, Operators() as operators:
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        yield
+    # Detaching is no kernel.
+    recordings.append([each for each in operators.seen if "detach" not in each.name()])
+
+
 @pytest.mark.on_cpu
 @pytest.mark.parametrize("recorded_batch", [0, 1, 2, 6])
-def test_the_guard_adds_no_operator_to_a_mocked_recording(recorded_batch, monkeypatch):
+def test_the_guard_adds_no_operator_to_a_mocked_recording(recorded_batch):
     recordings = []
-
-    @contextmanager
-    def recording():
-        with monkeypatch.context() as patch, Operators() as operators:
-            patch.setattr(torch.cuda, "is_initialized", lambda: True)
-            patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-            yield
-        # Detaching is no kernel.
-        recordings.append([each for each in operators.seen if "detach" not in each.name()])
 
     class Records(ManualStep):
         def training_step(self, batch, batch_idx):
             if (self.current_epoch, batch_idx) != (0, recorded_batch):
                 return self.whole_step(batch)
-            with recording():
+            with recording(recordings):
                 return self.whole_step(batch)
 
     assert_sound(Records)
     guarded, plain = recordings
     assert guarded == plain != []
+
+
+@pytest.mark.on_cpu
+def test_an_optimizer_that_records_the_one_inside_it_is_still_checked():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {})
+            self.inner = torch.optim.SGD(parameters, lr=0.05)
+
+        def step(self, closure):
+            closure()
+            with recording([]):
+                self.inner.step()
+
+    class Wrapped(Job):
+        def configure_optimizers(self):
+            return Wrapper([*self.parameters()])
+
+    class Uncleared(Wrapped):
+        def optimizer_zero_grad(self, *_):
+            pass
+
+    assert_sound(Wrapped)
+    assert_named("stale-gradients", Uncleared)
