@@ -117,7 +117,10 @@ def _kept_elsewhere(run: Run, device: torch.device) -> list[Misplaced]:
 
 
 def _left_in_the_batch(error: BaseException, device: torch.device) -> list[Misplaced]:
-    loops = (entry.tb_frame.f_locals for entry in _entries(error) if _LOOPS.match(_home(entry)))
+    entries = _entries(error)
+    if any(entry.tb_frame.f_code.co_name == "on_before_batch_transfer" for entry in entries):
+        return []
+    loops = (entry.tb_frame.f_locals for entry in entries if _LOOPS.match(_home(entry)))
     batch = next((names["batch"] for names in loops if "batch" in names), None)
     found = Search(lambda value: _is_elsewhere(value, device)).within(batch)
     return [Misplaced("batch" + "".join(way), "batch", tensor) for way, tensor in found]

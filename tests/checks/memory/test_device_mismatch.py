@@ -8,6 +8,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric, Metric
 
 from lit_guide import ClassificationModule, GuideDataModule
@@ -169,6 +170,19 @@ def test_a_part_of_the_batch_that_lightning_left_behind_is_named(sanity_batches)
     _, (finding,) = failure(Boxed, num_sanity_val_steps=sanity_batches)
     assert finding.where == "batch.mask"
     assert "transfer_batch_to_device" in finding.fix
+
+
+def test_a_batch_is_not_blamed_on_its_class_before_it_has_been_moved():
+    class Early(Job):
+        def val_dataloader(self):
+            return DataLoader([torch.ones(8, 4, device="meta")], batch_size=None)
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return batch * self.net[0].weight
+
+    _, (finding,) = failure(Early)
+    assert finding.where == "batch"
+    assert ".to(x.device)" in finding.fix
 
 
 def test_where_no_code_is_the_users_the_line_is_torchs_and_not_the_guards():
