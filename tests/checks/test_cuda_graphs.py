@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.checks.gradients.optimizing import Manual
 from tests.checks.jobs import Job, assert_named, assert_sound
 from tests.helpers import mlp, needs_cuda
 
@@ -48,11 +49,7 @@ class Replayed:
         return self.result.clone()
 
 
-class ManualStep(Job):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
+class ManualStep(Manual):
     def whole_step(self, batch):
         self.optimizers().zero_grad()
         self.manual_backward(loss := self.loss(batch))

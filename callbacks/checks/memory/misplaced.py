@@ -1,7 +1,6 @@
 """Finds the tensor behind a device error, from the frames of its traceback."""
 
 import dis
-import re
 from collections import Counter
 from dataclasses import dataclass
 from types import TracebackType
@@ -21,6 +20,7 @@ from lit_guide.callbacks._guard.attributes import (
 )
 from lit_guide.callbacks._guard.call_site import describe_line
 from lit_guide.callbacks._guard.run import Run
+from lit_guide.callbacks._support.patching import NAMESPACES
 from lit_guide.callbacks._support.searching import (
     Search,
     Steps,
@@ -31,7 +31,7 @@ from lit_guide.callbacks._support.searching import (
 )
 
 Kind = Literal["attribute", "layer", "helper's layer", "registered", "batch", "other"]
-_LOOPS = re.compile(r"(lightning\.pytorch|pytorch_lightning)\.loops\.")
+_LOOPS = tuple(f"{namespace}.loops." for namespace in NAMESPACES)
 _TRACERS = ("lit_guide.callbacks._guard.tracing", "lit_guide.callbacks.checks.")
 
 
@@ -67,9 +67,10 @@ def failing_line(error: BaseException) -> str:
 
 def find_misplaced(run: Run, error: BaseException, device: torch.device) -> Misplaced | None:
     """Prefers an attribute to a variable, which may be just another name for it."""
-    kept = _kept_elsewhere(run, device) + _left_in_the_batch(error, device)
+    entries = _entries(error)
+    kept = _kept_elsewhere(run, device) + _left_in_the_batch(entries, device)
     by_id = {id(one.tensor): one for one in reversed(kept)}
-    for entry in _entries(error):
+    for entry in entries:
         frame = entry.tb_frame
         is_users = _is_users(entry)
         if not is_users and not _home(entry).startswith("torch"):
@@ -116,11 +117,10 @@ def _kept_elsewhere(run: Run, device: torch.device) -> list[Misplaced]:
     return kept + [Misplaced(one.path, "attribute", one.value) for one in constants]
 
 
-def _left_in_the_batch(error: BaseException, device: torch.device) -> list[Misplaced]:
-    entries = _entries(error)
+def _left_in_the_batch(entries: list[TracebackType], device: torch.device) -> list[Misplaced]:
     if any(entry.tb_frame.f_code.co_name == "on_before_batch_transfer" for entry in entries):
         return []
-    loops = (entry.tb_frame.f_locals for entry in entries if _LOOPS.match(_home(entry)))
+    loops = (entry.tb_frame.f_locals for entry in entries if _home(entry).startswith(_LOOPS))
     batch = next((names["batch"] for names in loops if "batch" in names), None)
     found = Search(lambda value: _is_elsewhere(value, device)).within(batch)
     return [Misplaced("batch" + "".join(way), "batch", tensor) for way, tensor in found]
