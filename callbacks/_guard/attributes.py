@@ -17,7 +17,7 @@ from lit_guide.callbacks._support.searching import (
     copy_of_vars,
     has_fields,
     is_library,
-    is_tensor,
+    is_of,
 )
 
 # A growing `bytes` holds memory.
@@ -53,7 +53,7 @@ def attributes_of(owners: Iterable[tuple[str, Any]]) -> Iterator[Attribute]:
 
 
 def class_constants(parts: list[tuple[str, nn.Module]]) -> list[Attribute]:
-    """The tensors that the modules' classes hold, each under the first module of its class."""
+    """What the modules' classes hold, each under the first module of its class."""
     firsts = {type(part): (path, part) for path, part in reversed(parts)}
     return [
         Attribute(part, path, name, value)
@@ -62,10 +62,10 @@ def class_constants(parts: list[tuple[str, nn.Module]]) -> list[Attribute]:
     ]
 
 
-def constants_of(kind: type) -> dict[str, Tensor]:
-    """The tensors that a class holds, or inherits from another of the user's."""
+def constants_of(kind: type) -> dict[str, Any]:
+    """The tensors and containers that a class holds, or inherits from another of the user's."""
     held = (pair for base in reversed(own_bases(kind)) for pair in vars(base).items())
-    return {name: value for name, value in held if is_tensor(value)}
+    return {name: value for name, value in held if is_of(value, (Tensor, list, tuple, dict))}
 
 
 def held_by(model: nn.Module) -> list[Any]:

@@ -73,6 +73,8 @@ class DeviceMismatch(Check):
     Known false alarms and misses:
         A tensor that is made inside the failing expression has no name, so only its line is given.
         In a model that is spread over several devices, the wrong one of the two may be named.
+        Under `ddp_spawn`, `ddp_fork` and `ddp_notebook` it adds nothing, since Lightning shows the
+        ranks' callbacks no error. Run the job on one device to get the name.
     """
 
     rule = "device-mismatch"

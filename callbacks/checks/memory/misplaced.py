@@ -1,6 +1,6 @@
 """Finds the tensor behind a device error, from the frames of its traceback."""
 
-import dis
+import re
 from collections import Counter
 from dataclasses import dataclass
 from types import TracebackType
@@ -19,6 +19,7 @@ from lit_guide.callbacks._guard.attributes import (
     named_parts,
 )
 from lit_guide.callbacks._guard.call_site import describe_line
+from lit_guide.callbacks._guard.nests import named_tensors
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.patching import NAMESPACES
 from lit_guide.callbacks._support.searching import (
@@ -29,6 +30,7 @@ from lit_guide.callbacks._support.searching import (
     is_of,
     is_tensor,
 )
+from lit_guide.callbacks.checks.memory.operands import failing_words, words_behind
 
 Kind = Literal["attribute", "layer", "helper's layer", "registered", "batch", "other"]
 _LOOPS = tuple(f"{namespace}.loops." for namespace in NAMESPACES)
@@ -75,7 +77,7 @@ def find_misplaced(run: Run, error: BaseException, device: torch.device) -> Misp
         is_users = _is_users(entry)
         if not is_users and not _home(entry).startswith("torch"):
             continue
-        words = _failing_words(entry)
+        words = failing_words(entry)
         scope = {**frame.f_globals, **frame.f_locals}
         named = [
             pair for word in words if word in scope for pair in _read(word, scope[word], words)
@@ -83,13 +85,15 @@ def find_misplaced(run: Run, error: BaseException, device: torch.device) -> Misp
         search = Search(lambda value: _is_elsewhere(value, device), seen=[run.module])
         found = [(name + "".join(way), t) for name, v in named for way, t in search.within(v)]
         # A tensor without dimensions mixes with any device, so it is the last suspect.
-        found.sort(key=lambda pair: pair[1].ndim == 0)
+        found.sort(key=lambda pair: (pair[1].ndim == 0, len(_words_in(pair[0]) - {*words})))
         if known := [by_id[id(tensor)] for _, tensor in found if id(tensor) in by_id]:
             return max(known, key=lambda one: (one.tensor.ndim > 0, len(one.words & {*words})))
         if is_users and found:
-            # The variable may be a slice or a result of an attribute that the function reads.
-            read = [one for one in kept if one.words & set(frame.f_code.co_names)]
-            return read[0] if len(read) == 1 else Misplaced(found[0][0], "other", found[0][1])
+            # The variable may be a slice or a result of an attribute.
+            name, tensor = found[0]
+            sources = words_behind(re.split(r"\W", name)[0], frame.f_code)
+            read = [one for one in kept if any(map(str.isidentifier, one.words & sources))]
+            return read[0] if len(read) == 1 else Misplaced(name, "other", tensor)
     return None
 
 
@@ -105,16 +109,14 @@ def _kept_elsewhere(run: Run, device: torch.device) -> list[Misplaced]:
         lambda value: _is_elsewhere(value, device) or is_of(value, nn.Module),
         seen=[part for _, part in parts],
     )
-    for attribute in attributes_of([*parts, *helpers_of(run.trainer)]):
+    for attribute in (*attributes_of([*parts, *helpers_of(run.trainer)]), *class_constants(parts)):
         found = search.within(attribute.value)
         layers = [(way, value) for way, value in found if not is_tensor(value)]
         for way, value in found:
             if is_tensor(value):
                 around = [(start, layer) for start, layer in layers if way[: len(start)] == start]
                 kept.append(_described(attribute, way, value, around))
-    # Without words, since code that merely reads one has mostly moved it.
-    constants = (one for one in class_constants(parts) if one.value.device != device)
-    return kept + [Misplaced(one.path, "attribute", one.value) for one in constants]
+    return kept
 
 
 def _left_in_the_batch(entries: list[TracebackType], device: torch.device) -> list[Misplaced]:
@@ -123,14 +125,20 @@ def _left_in_the_batch(entries: list[TracebackType], device: torch.device) -> li
     loops = (entry.tb_frame.f_locals for entry in entries if _home(entry).startswith(_LOOPS))
     batch = next((names["batch"] for names in loops if "batch" in names), None)
     found = Search(lambda value: _is_elsewhere(value, device)).within(batch)
-    return [Misplaced("batch" + "".join(way), "batch", tensor) for way, tensor in found]
+    # One in a container that Lightning can move got there later, so the batch isn't at fault.
+    movable = set(map(id, named_tensors(batch).values()))
+    return [
+        Misplaced("batch" + "".join(way), "batch", tensor, _words_in("".join(way)))
+        for way, tensor in found
+        if id(tensor) not in movable
+    ]
 
 
 def _described(
     attribute: Attribute, way: Steps, tensor: Tensor, layers: list[tuple[Steps, nn.Module]]
 ) -> Misplaced:
     """A metric goes by its own name, since its user never sees the tensors in it."""
-    words = frozenset({attribute.name, *(step.strip(".[]'") for step in way)})
+    words = _words_in(attribute.name + "".join(way))
     if isinstance(attribute.owner, Metric) and _is_state(attribute.owner, attribute.name):
         return Misplaced(attribute.owner_path, "registered", tensor, words)
     way = next((start for start, layer in layers if is_of(layer, Metric)), way)
@@ -138,6 +146,10 @@ def _described(
     if not isinstance(attribute.owner, nn.Module):
         kind = "helper's layer" if layers else "other"
     return Misplaced(attribute.path + "".join(way), kind, tensor, words)
+
+
+def _words_in(path: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", path))
 
 
 def _is_state(metric: Metric, name: str) -> bool:
@@ -169,20 +181,3 @@ def _is_users(entry: TracebackType) -> bool:
 
 def _home(entry: TracebackType) -> str:
     return str(entry.tb_frame.f_globals.get("__name__"))
-
-
-def _failing_words(entry: TracebackType) -> list[str]:
-    """The names and strings on the lines of the expression that failed."""
-    instructions = list(dis.get_instructions(entry.tb_frame.f_code))
-    span = next((i.positions for i in instructions if i.offset == entry.tb_lasti), None)
-    first = (span and span.lineno) or entry.tb_lineno
-    last = (span and span.end_lineno) or first
-    words = [
-        word
-        for i in instructions
-        if i.positions and first <= (i.positions.lineno or 0) <= last and "LOAD" in i.opname
-        # Newer Pythons load two variables in one instruction.
-        for word in (i.argval if isinstance(i.argval, tuple) else (i.argval,))
-        if isinstance(word, str)
-    ]
-    return list(dict.fromkeys(words))

@@ -21,7 +21,7 @@ from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._guard.tracing import Operation
 from lit_guide.callbacks._support.namespaces import is_a
 from lit_guide.callbacks._support.output import shortlist
-from lit_guide.callbacks._support.searching import Search, is_tensor
+from lit_guide.callbacks._support.searching import Search, is_of, is_tensor
 from lit_guide.callbacks.checks.memory import assignments
 from lit_guide.callbacks.checks.memory.tensor_flow import TensorFlow
 
@@ -78,7 +78,8 @@ class StrayTensor(Check):
 
     Known false alarms and misses:
         It warns of a constant without dimensions, which works on any device but isn't saved. It
-        misses a random constant that is moved at use, and uses inside compiled code.
+        misses a random constant that is moved at use, one in a list or a dict of the class, and
+        uses inside compiled code.
     """
 
     rule = "stray-tensor"
@@ -155,9 +156,11 @@ class StrayTensor(Check):
     def _find(self) -> dict[str, _Stray]:
         parts = [(p, m) for p, m in named_parts(self.run.module) if not _looks_after_itself(m)]
         search = Search(is_tensor, closed=(nn.Module, Dataset, DataLoader, Iterator))
+        # A class's list or dict may be a cache that another model has filled.
+        constants = [one for one in class_constants(parts) if not is_of(one.value, (list, dict))]
         found = [
             (attribute, attribute.path + "".join(way), way, tensor)
-            for attribute in (*attributes_of(parts), *class_constants(parts))
+            for attribute in (*attributes_of(parts), *constants)
             if not attribute.name.endswith("_hooks")
             for way, tensor in search.within(attribute.value)
         ]

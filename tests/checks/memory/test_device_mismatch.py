@@ -21,6 +21,7 @@ class Meets(Job):
     """Passes its inputs through `use(job, inputs)`."""
 
     MEAN = torch.zeros(4, device="meta")
+    LIMITS = (torch.zeros(4, device="meta"), torch.ones(4, device="meta"))
 
     def __init__(self, use, device="meta"):
         super().__init__()
@@ -58,13 +59,28 @@ def use_a_slice(job, x):
     return x * part
 
 
+def use_a_view_of_a_constant(job, x):
+    row = job.MEAN.view(1, 4)
+    doubled, _ = 2 * row, None
+    return x - doubled
+
+
+def add_noise_beside_an_attribute(job, x):
+    job.scale.neg()
+    noise = torch.zeros(4, device=job.other_device)
+    return x + noise
+
+
 FAULTS = [
     ("scale", "register_buffer", lambda job, x: x * job.scale),
     ("scale", "register_buffer", use_a_slice),
     ("tables['shift'][0]", "register_buffer", lambda job, x: x + job.tables["shift"][0]),
     ("helpers[0].", "ModuleList", lambda job, x: job.helpers[0](x)),
     ("MEAN", "register_buffer", lambda job, x: x - job.MEAN),
+    ("MEAN", "register_buffer", use_a_view_of_a_constant),
+    ("LIMITS[1]", "register_buffer", lambda job, x: x - job.LIMITS[1]),
     ("noise", "device=x.device", add_noise),
+    ("noise", "device=x.device", add_noise_beside_an_attribute),
     ("noise", "device=x.device", add_noise_beside_a_constant),
     ("test_device", "device=x.device", lambda job, x: x + torch.ones(4, device="meta")),
 ]
@@ -172,6 +188,23 @@ def test_a_part_of_the_batch_that_lightning_left_behind_is_named(sanity_batches)
     assert "transfer_batch_to_device" in finding.fix
 
 
+@pytest.mark.parametrize("hook", ["on_after_batch_transfer", "training_step"])
+def test_a_tensor_that_is_added_to_the_moved_batch_is_not_blamed_on_its_class(hook):
+    class Masks(Job):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            device = "meta" if hook == "on_after_batch_transfer" else self.device
+            return {"inputs": batch[0], "mask": torch.ones(8, 4, device=device)}
+
+        def training_step(self, batch, batch_idx):
+            if hook == "training_step":
+                batch["mask"] = torch.ones(8, 4, device="meta")
+            return self(batch["inputs"] * batch["mask"]).sum()
+
+    _, (finding,) = failure(Masks, limit_val_batches=0)
+    assert finding.where == "batch['mask']"
+    assert "device=x.device" in finding.fix
+
+
 def test_a_batch_is_not_blamed_on_its_class_before_it_has_been_moved():
     class Early(Job):
         def val_dataloader(self):
@@ -219,6 +252,33 @@ def test_the_messages_of_cuda_and_mps_are_recognised(message):
     text, (finding,) = failure(lambda: Meets(lambda job, x: kernel(x, job.scale)))
     assert text.startswith(message)
     assert finding.where == "scale"
+
+
+# Nothing can leave the meta device, so the moves below go to it.
+OTHER_DEVICE = "meta"
+refuse = raising("Expected all tensors to be on the same device")
+
+
+def meet_noise_after_a_move(job, x):
+    noise = torch.zeros(4, device="meta")
+    return refuse(job.scale.to(OTHER_DEVICE), noise)
+
+
+@pytest.mark.parametrize(
+    ("where", "use"),
+    [
+        ("MEAN", lambda job, x: refuse(job.scale.to(OTHER_DEVICE), job.MEAN)),
+        ("scale", lambda job, x: refuse(job.MEAN.view(1, 4).to(device=OTHER_DEVICE), job.scale)),
+        ("LIMITS[1]", lambda job, x: refuse(job.LIMITS[0].to(OTHER_DEVICE), job.LIMITS[1])),
+        ("noise", meet_noise_after_a_move),
+        ("scale", lambda job, x: refuse(job.scale.to(x.dtype), x.to(job.device))),
+        ("scale", lambda job, x: refuse(x, job.scale).to(job.device)),
+        ("test_device", lambda job, x: refuse(x, torch.zeros(job.MEAN.shape))),
+    ],
+)
+def test_a_tensor_that_the_line_moves_or_only_measures_is_not_blamed(where, use):
+    _, (finding,) = failure(lambda: Meets(use))
+    assert finding.where.startswith(where)
 
 
 @pytest.mark.parametrize("kinds", [("torch", "torch.cuda"), ("torch.cuda", "torch")])

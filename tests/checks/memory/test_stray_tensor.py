@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.checks.jobs import Job, assert_named, assert_sound
+from tests.checks.jobs import Job, assert_named, assert_sound, findings_of
 from tests.helpers import mlp, quiet_trainer
 
 RULE = "stray-tensor"
@@ -70,6 +70,26 @@ def test_a_constant_of_the_class_is_named():
             return self.net(inputs - self.MEAN)
 
     assert_named(RULE, Shifted, where="MEAN")
+
+
+@pytest.mark.on_cpu
+def test_a_constant_in_a_tuple_of_the_class_is_named():
+    class Shifted(Job):
+        STATISTICS = (torch.ones(4), torch.ones(4))
+
+        def forward(self, inputs):
+            return self.net(inputs - self.STATISTICS[0])
+
+    assert_named(RULE, Shifted, where="STATISTICS[0]")
+
+
+def test_a_cache_of_the_class_is_quiet_also_in_its_second_model():
+    def forward(self, inputs):
+        return self.net(inputs - self.centers.setdefault("first", inputs.mean(0)))
+
+    cached = type("Cached", (Job,), {"centers": {}, "forward": forward})
+    for _ in range(2):
+        assert RULE not in {finding.rule for finding in findings_of(cached)}
 
 
 def test_a_learned_tensor_in_many_layers_is_one_finding():
