@@ -6,7 +6,7 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -35,12 +35,14 @@ class Ingredients:
 
     Attributes:
         generators: Random generators, by a path such as "Noisy.transform.rng".
-        names: Those in the code that may run while samples are read.
+        codes: What may run while samples are read.
+        names: Those in that code.
         has_samples: Whether data is stored, as opposed to made up at each read.
         is_shared: Whether a read in another process might move a file's position or a counter.
     """
 
     generators: dict[str, Any] = field(default_factory=dict)
+    codes: list[CodeType] = field(default_factory=list)
     names: set[str] = field(default_factory=set)
     has_samples: bool = False
     is_shared: bool = False
@@ -78,7 +80,7 @@ def ingredients_of(loader: Any) -> Ingredients:
         else:
             if is_of(value, list) and len(value) >= enough:
                 found.has_samples |= not starts_with(value, int | float)
-            queue.extend(_held_by(value, path, found.names))
+            queue.extend(_held_by(value, path, found))
     return found
 
 
@@ -100,10 +102,11 @@ def _package(value: Any) -> str:
     return str(getattr(value, "__module__", "")).partition(".")[0]
 
 
-def _held_by(value: Any, path: str, names: set[str]) -> Iterator[tuple[str, Any]]:
+def _held_by(value: Any, path: str, found: Ingredients) -> Iterator[tuple[str, Any]]:
     if is_of(value, FunctionType):
         if _package(value) not in _FRAMEWORKS:
-            yield from _used_by(value, names)
+            found.codes += with_nested(value.__code__)
+            yield from _used_by(value, found.names)
     # A LightningModule leads to everything else in the run.
     elif not is_a(value, "LightningModule"):
         yield from ((path + step, item) for step, item in entries_of(value, _MOST_ITEMS))

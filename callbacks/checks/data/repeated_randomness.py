@@ -14,13 +14,12 @@ from lit_guide.callbacks.checks.data.fingerprints import begin_alike
 from lit_guide.callbacks.checks.data.ingredients import Ingredients, ingredients_of
 from lit_guide.callbacks.checks.data.rehearsal import (
     GLOBALS,
-    NUMPY,
-    PYTHON,
     TORCH,
     Rehearsal,
     rehearse,
     state_of,
 )
+from lit_guide.callbacks.checks.data.seeding import seeded_for_each_sample
 
 if TYPE_CHECKING:
     from lit_guide.callbacks._guard.run import Run
@@ -173,9 +172,9 @@ class RepeatedRandomness(Check):
             for name in rehearsals[0].generators:
                 self._judge(name, loader, ingredients, rehearsals, self._rehearsed.get(position))
             self._rehearsed[position] = rehearsals[0]
-        elif not (workers or ingredients.has_samples or structure.is_stream(loader)):
+        elif not (workers or ingredients.has_samples):
             # Samples may be made from their index, which leaves each epoch the same states.
-            self._reseeded |= _seeded_by(ingredients.names)
+            self._reseeded |= seeded_for_each_sample(ingredients.codes)
 
     def _judge(
         self,
@@ -265,11 +264,3 @@ class RepeatedRandomness(Check):
             "Training sees less variety than the code suggests, and overfits sooner.",
             fix,
         )
-
-
-def _seeded_by(names: set[str]) -> set[str]:
-    """The global generators that code with these names appears to seed."""
-    if "seed_everything" in names:
-        return set(GLOBALS)
-    seeded = {TORCH} if "manual_seed" in names and "Generator" not in names else set()
-    return seeded | ({NUMPY, PYTHON} if "seed" in names else set())

@@ -131,29 +131,83 @@ def test_samples_made_from_their_index_are_sound(can_fork, monkeypatch):
     assert_sound(job(lambda: loader(Synthetic())))
 
 
-def test_a_stream_that_seeds_in_every_epoch_is_named():
-    class Restarts(torch.utils.data.IterableDataset):
+class Restarts(IterableDataset):
+    def __iter__(self):
+        torch.manual_seed(0)
+        return ((torch.randn(4), index % 3) for index in range(64))
+
+
+class RestartsInAMethod(IterableDataset):
+    def restart(self):
+        torch.manual_seed(0)
+
+    def __iter__(self):
+        self.restart()
+        for index in range(64):
+            yield torch.randn(4), index % 3
+
+
+@pytest.mark.parametrize("stream", [Restarts, RestartsInAMethod])
+def test_a_stream_that_seeds_in_every_epoch_is_named(stream):
+    assert_named(RULE, job(lambda: loader(stream())))
+
+
+def test_a_stream_whose_samples_are_made_from_their_index_is_sound():
+    class Synthetic(torch.utils.data.IterableDataset):
         def __iter__(self):
-            torch.manual_seed(0)
-            return ((torch.randn(4), index % 3) for index in range(64))
+            for index in range(64):
+                np.random.seed(index)
+                yield np.random.normal(size=4).astype("float32"), index % 3
 
-    assert_named(RULE, job(lambda: loader(Restarts())))
+    assert_sound(job(lambda: loader(Synthetic())))
 
 
-def test_without_a_fork_a_datasets_own_generator_excuses_no_global_one(monkeypatch):
-    class Synthetic(torch.utils.data.Dataset):
-        def __len__(self):
-            return 64
+class MadeUp(torch.utils.data.Dataset):
+    seed = 3
 
-        def __getitem__(self, index):
-            return torch.randn(4, generator=torch.Generator().manual_seed(index)), index % 3
+    def __init__(self):
+        self.generator = torch.Generator()
 
-    class Reseeds(job(lambda: loader(Synthetic()))):
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return torch.as_tensor(self.draw(index), dtype=torch.float32), index % 3
+
+
+OWN_DRAWS = {
+    "new": lambda _, index: torch.randn(4, generator=torch.Generator().manual_seed(index)),
+    "kept": lambda self, index: torch.randn(4, generator=self.generator.manual_seed(index)),
+    "NumPy's": lambda self, index: np.random.default_rng(self.seed + index).normal(size=4),
+}
+
+
+@pytest.mark.parametrize("kind", OWN_DRAWS)
+def test_without_a_fork_a_datasets_own_generator_excuses_no_global_one(kind, monkeypatch):
+    synthetic = type("Synthetic", (MadeUp,), {"draw": OWN_DRAWS[kind]})
+
+    class Reseeds(job(lambda: loader(synthetic()))):
         def on_train_epoch_start(self):
-            torch.manual_seed(42)
+            (np.random.seed if kind == "NumPy's" else torch.manual_seed)(42)
+
+        def loss(self, batch):
+            return np.random.rand() * super().loss(batch)
 
     monkeypatch.setattr("lit_guide.callbacks.checks.data.rehearsal.can_fork", lambda: False)
     assert_named(RULE, Reseeds)
+
+
+def test_without_a_fork_a_generator_in_another_method_takes_no_excuse_away(monkeypatch):
+    class Synthetic(MadeUp):
+        def draw(self, index):
+            torch.manual_seed(index)
+            return torch.randn(4)
+
+        def halves(self):
+            return torch.utils.data.random_split(self, [0.5, 0.5], torch.Generator())
+
+    monkeypatch.setattr("lit_guide.callbacks.checks.data.rehearsal.can_fork", lambda: False)
+    assert_sound(job(lambda: loader(Synthetic())))
 
 
 def test_a_dataset_with_workers_is_never_read_in_the_main_process():
