@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lit_guide.callbacks._guard.attributes import helpers_of
 from lit_guide.callbacks._guard.check import Check
+from lit_guide.callbacks._guard.hidden_layers import hidden_layers
 from lit_guide.callbacks._guard.run import Run
 from lit_guide.callbacks._support.output import shortlist
 from lit_guide.callbacks.checks.gradients.reading import (
@@ -90,8 +92,9 @@ class StaleGradients(Check):
 
     Known false alarms and misses:
         Gradients that are kept on purpose and only clipped are named too. It misses stale ones
-        that are edited at every step other than by clipping to a fixed value or L2 norm, and a
-        single lapse between two probes.
+        that are edited at every step other than by clipping to a fixed value or L2 norm, a single
+        lapse between two probes, and weights outside the layers that the model, a callback or the
+        data module holds.
     """
 
     rule = "stale-gradients"
@@ -203,7 +206,13 @@ class StaleGradients(Check):
             self._report(optimizer, stale)
 
     def _report(self, optimizer: Optimizer, stale: list[Tensor]) -> None:
-        known = named_parameters(self.run.module)
+        # A callback may train a network of its own, such as a linear probe.
+        hidden = hidden_layers(self.run.module, helpers_of(self.run.trainer))
+        known = {
+            parameter: f"{path}.{name}"
+            for layer, path in hidden.items()
+            for name, parameter in layer.named_parameters(recurse=False)
+        } | named_parameters(self.run.module)
         names = [known[p] for p in stale if p in known and not self.is_ignored(known[p])]
         if not names:
             return

@@ -1,6 +1,7 @@
 import copy
 import pickle
 
+import lightning.pytorch as pl
 import pytest
 import torch
 from torch import nn
@@ -196,6 +197,30 @@ def test_a_second_update_that_begins_after_a_long_clean_stretch_is_named():
                 self.trainer.optimizers[0].step()
 
     assert_named("stale-gradients", StepsAgain, max_epochs=10)
+
+
+class LinearProbe(pl.Callback):
+    def __init__(self, clears):
+        self.clears = clears
+        self.head = nn.Linear(4, 3)
+
+    def on_train_start(self, trainer, module):
+        self.optimizer = torch.optim.SGD(self.head.to(module.device).parameters(), lr=0.1)
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        nn.functional.cross_entropy(self.head(batch[0]), batch[1]).backward()
+        self.optimizer.step()
+        if self.clears:
+            self.optimizer.zero_grad()
+
+
+def with_a_probe(clears):
+    return varied(Job, trainer_options=lambda self: {"callbacks": [LinearProbe(clears)]})
+
+
+def test_a_callbacks_own_network_is_named():
+    assert_named("stale-gradients", with_a_probe(clears=False), where="LinearProbe.head")
+    assert_sound(with_a_probe(clears=True))
 
 
 def test_a_backward_pass_through_frozen_layers_hides_nothing():
