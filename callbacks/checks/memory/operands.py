@@ -51,7 +51,8 @@ def _words(steps: _Steps) -> list[str]:
     """Leaves out a tensor that is moved there, or of which only a shape or a number is taken."""
     read: _Steps = []
     for index, step in enumerate(steps):
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and _leaves_the_device(steps[index:]):
+        is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        if (is_attribute and _leaves_the_device(steps[index:])) or _calls_len(step, read):
             read = [earlier for earlier in read if not _encloses(step, earlier)]
         elif "LOAD" in step.opname:
             read.append(step)
@@ -65,6 +66,11 @@ def _leaves_the_device(steps: _Steps) -> bool:
     # It may change only the dtype. Its arguments end at the call, which encloses it.
     arguments = takewhile(lambda step: not _encloses(step, attribute), later)
     return any(_DEVICE.search(word) for step in arguments for word in _arguments(step))
+
+
+def _calls_len(step: dis.Instruction, read: _Steps) -> bool:
+    starts = (_place(earlier)[0] for earlier in read if earlier.argval == "len")
+    return step.opname == "CALL" and _place(step)[0] in starts
 
 
 def _encloses(outer: dis.Instruction, inner: dis.Instruction) -> bool:

@@ -66,8 +66,8 @@ def use_a_view_of_a_constant(job, x):
 
 
 def add_noise_beside_an_attribute(job, x):
-    job.scale.neg()
-    noise = torch.zeros(4, device=job.other_device)
+    scale = job.scale.neg()
+    noise = torch.zeros(len(scale), device=job.other_device)
     return x + noise
 
 
