@@ -6,6 +6,7 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -35,17 +36,19 @@ class Ingredients:
 
     Attributes:
         generators: Random generators, by a path such as "Noisy.transform.rng".
-        codes: What may run while samples are read.
-        names: Those in that code.
+        codes: Those of the functions that may run while samples are read.
         has_samples: Whether data is stored, as opposed to made up at each read.
         is_shared: Whether a read in another process might move a file's position or a counter.
     """
 
     generators: dict[str, Any] = field(default_factory=dict)
     codes: list[CodeType] = field(default_factory=list)
-    names: set[str] = field(default_factory=set)
     has_samples: bool = False
     is_shared: bool = False
+
+    @cached_property
+    def names(self) -> set[str]:
+        return {name for code in self.codes for name in (*_names_of(code), *code.co_freevars)}
 
     @property
     def may_draw(self) -> bool:
@@ -80,7 +83,7 @@ def ingredients_of(loader: Any) -> Ingredients:
         else:
             if is_of(value, list) and len(value) >= enough:
                 found.has_samples |= not starts_with(value, int | float)
-            queue.extend(_held_by(value, path, found))
+            queue.extend(_held_by(value, path, found.codes))
     return found
 
 
@@ -102,11 +105,11 @@ def _package(value: Any) -> str:
     return str(getattr(value, "__module__", "")).partition(".")[0]
 
 
-def _held_by(value: Any, path: str, found: Ingredients) -> Iterator[tuple[str, Any]]:
+def _held_by(value: Any, path: str, codes: list[CodeType]) -> Iterator[tuple[str, Any]]:
     if is_of(value, FunctionType):
         if _package(value) not in _FRAMEWORKS:
-            found.codes += with_nested(value.__code__)
-            yield from _used_by(value, found.names)
+            codes.append(value.__code__)
+            yield from _used_by(value)
     # A LightningModule leads to everything else in the run.
     elif not is_a(value, "LightningModule"):
         yield from ((path + step, item) for step, item in entries_of(value, _MOST_ITEMS))
@@ -118,9 +121,11 @@ def _held_by(value: Any, path: str, found: Ingredients) -> Iterator[tuple[str, A
                     yield f"{path}.{name}", item
 
 
-def _used_by(function: FunctionType, names: set[str]) -> Iterator[tuple[str, Any]]:
-    used = [name for code in with_nested(function.__code__) for name in code.co_names]
-    names.update(used, function.__code__.co_freevars)
-    yield from ((name, function.__globals__.get(name)) for name in used)
+def _names_of(code: CodeType) -> list[str]:
+    return [name for part in with_nested(code) for name in part.co_names]
+
+
+def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    yield from ((name, function.__globals__.get(name)) for name in _names_of(function.__code__))
     yield function.__name__, function.__defaults__
     yield from ((step.lstrip("."), item) for step, item in entries_of(function, _MOST_ITEMS))

@@ -4,6 +4,7 @@ import dis
 from collections.abc import Iterator
 from types import CodeType
 
+from lit_guide.callbacks._guard.attributes import with_nested
 from lit_guide.callbacks.checks.data.rehearsal import NUMPY, PYTHON, TORCH
 
 _SEEDED = {
@@ -13,13 +14,14 @@ _SEEDED = {
 }
 
 
-def seeded_for_each_sample(codes: list[CodeType]) -> set[str]:
+def seeded_for_each_sample(functions: list[CodeType]) -> set[str]:
     """A stream that seeds before its loop does so for each epoch, which doesn't count."""
+    codes = [code for function in functions for code in with_nested(function)]
     openings = [code for code in codes if code.co_name == "__iter__"]
     run_once = {"__iter__", *(step.argval for code in openings for step in _outside_loops(code))}
     seeded: set[str] = set()
     for code in codes:
-        once = {step.offset for step in _outside_loops(code) if code.co_name in run_once}
+        once = {step.offset for step in _outside_loops(code)} if code.co_name in run_once else ()
         for step in _outer_names(code):
             if step.offset not in once:
                 seeded.update(_SEEDED.get(step.argval, ()))
